@@ -1,0 +1,2 @@
+class ExportError(ValueError):
+    """A module cannot be exported, or its export does not compute what it does."""

@@ -1,0 +1,42 @@
+"""The built-in examples. They need no download."""
+
+from pathlib import Path
+
+import torch
+
+from ffnserve_models import Block, FeedForward
+from ffnserve_server.manifest import MANIFEST
+
+from .exporter import export_module
+
+
+def facts() -> Block:
+    """Over the directions michael, jordan, phelps and basketball: michael AND jordan adds basketball."""
+    mlp = FeedForward(d_model=4, d_ff=1, activation="relu")
+    weights = {
+        "up_proj.weight": [[1.0, 1.0, 0.0, 0.0]],
+        "up_proj.bias": [-1.0],
+        "down_proj.weight": [[0.0], [0.0], [0.0], [1.0]],
+        "down_proj.bias": [0.0, 0.0, 0.0, 0.0],
+    }
+    mlp.load_state_dict({name: torch.tensor(values) for name, values in weights.items()})
+    return Block(mlp, norm=None)
+
+
+def transformer_base() -> FeedForward:
+    return FeedForward(d_model=512, d_ff=2048, activation="relu")
+
+
+EXAMPLES = {
+    "facts": (facts, "built-in example: hand-wired over the directions michael, jordan, phelps, basketball"),
+    "transformer-base": (transformer_base, "built-in example: seeded random weights, not trained"),
+}
+
+
+def export_examples(repository: Path) -> None:
+    for name, (build, source) in EXAMPLES.items():
+        if (repository / name / MANIFEST).exists():
+            continue
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            export_module(build(), repository / name, source)

@@ -1,0 +1,149 @@
+"""From a module or a checkpoint to a published model, one layer at a time."""
+
+import copy
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from ffnserve_models import Block, FeedForward
+from ffnserve_models.checkpoint import Checkpoint
+from ffnserve_models.files import Files
+from ffnserve_server.engine import LoadedLayer, available_threads, open_device
+from ffnserve_server.manifest import FORMAT_VERSION, Layer, Manifest, MeasuredError, Precision, select_layers
+
+from .errors import ExportError
+from .folder import Folder
+from .foreign import plan_fixed_length, plan_position_wise
+from .stages import Plan, plan_feed_forward
+from .tracing import Tracer
+from .verify import measure, store_reference
+
+
+def export(
+    module: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    d_in: int | None = None,
+    seq_len: int | None = None,
+    precision: Precision = "fp32",
+    force: bool = False,
+) -> Path:
+    """Writes `module`, as it computes in eval mode, to the model folder `path`, and returns that folder.
+
+    A module of your own needs `d_in`, its input width. If it mixes tokens it also needs `seq_len`, and then takes
+    exactly that many. Raises ValueError, and leaves any previous model whole, unless the export matches PyTorch.
+    """
+    export_module(module, Path(path), f"PyTorch module {type(module).__name__}", d_in, seq_len, precision, force)
+    return Path(path)
+
+
+def export_module(
+    module: nn.Module,
+    path: Path,
+    source: str,
+    d_in: int | None = None,
+    seq_len: int | None = None,
+    precision: Precision = "fp32",
+    force: bool = False,
+) -> Manifest:
+    if not isinstance(module, nn.Module):
+        raise ExportError(
+            f"expected a torch.nn.Module, not {type(module).__name__}; `ffnserve export` takes checkpoints"
+        )
+    with torch.no_grad(), _evaluating(module) as ready, Folder(path, force) as folder:
+        plans = _plans(ready, d_in, seq_len)
+        fields = _write_layers(folder, ((str(number), plan) for number, plan in enumerate(plans)), precision)
+        stages = [stage.graph for layer in fields["layers"] for stage in layer.stages.values()]
+        fingerprint = _fingerprint(precision, stages)  # A graph's name covers the names of its weight files.
+        manifest = Manifest(**fields, fingerprint=fingerprint, source=source, source_layers=len(plans))
+        folder.publish(manifest)
+    return manifest
+
+
+def export_checkpoint(
+    files: Files, path: Path, layers: str | None = None, precision: Precision = "fp32", force: bool = False
+) -> Manifest:
+    with torch.no_grad(), Folder(path, force) as folder:
+        checkpoint = Checkpoint(files)
+        chosen = select_layers(checkpoint.layers, layers)
+        with tqdm(chosen, desc="exporting", unit="layer") as names:
+            fields = _write_layers(folder, ((name, _plans(checkpoint.read(name))[0]) for name in names), precision)
+        digests = checkpoint.tensors.digests
+        manifest = Manifest(
+            **fields,
+            fingerprint=_fingerprint(precision, [checkpoint.config, digests]),
+            source=files.label,
+            source_digests=digests,
+            source_layers=len(checkpoint.layers),
+        )
+        folder.publish(manifest)
+    return manifest
+
+
+def _plans(module: nn.Module, d_in: int | None = None, seq_len: int | None = None) -> list[Plan]:
+    for name, value in (("d_in", d_in), ("seq_len", seq_len)):
+        if value is not None and value < 1:
+            raise ExportError(f"{name} is {value}; it must be at least 1")
+    # A subclass with its own forward may compute anything, so it counts as the user's own module.
+    mlp = module.mlp if isinstance(module, Block) and type(module).forward is Block.forward else module
+    if isinstance(module, Block | FeedForward) and type(mlp).forward is FeedForward.forward and seq_len is None:
+        plans = [plan_feed_forward(module)]
+    elif d_in is None:
+        raise ExportError(f"pass d_in, the width of the input that this {type(module).__name__} takes")
+    else:
+        plans = [plan_position_wise(module, d_in) if seq_len is None else plan_fixed_length(module, d_in, seq_len)]
+    if d_in not in (None, plans[0].d_in):
+        raise ExportError(f"d_in is {d_in}, but the module takes {plans[0].d_in}")
+    return plans
+
+
+def _write_layers(folder: Folder, plans: Iterable[tuple[str, Plan]], precision: Precision) -> dict[str, Any]:
+    """Stores and verifies each layer, and returns the manifest's fields that follow from them."""
+    if precision not in get_args(Precision):
+        raise ExportError(f"precision is {precision!r}; choose from {', '.join(get_args(Precision))}")
+    tracer, device = Tracer(folder), open_device("cpu", available_threads())
+    layers, errors = [], []
+    for name, plan in plans:
+        layer = Layer(
+            name=name,
+            d_in=plan.d_in,
+            d_out=plan.d_out,
+            d_hidden=plan.d_hidden,
+            stages={key: tracer.store(stage, plan) for key, stage in plan.stages.items()},
+            parts=plan.parts,
+            reference=store_reference(plan, folder),
+        )
+        errors.append(measure(plan, LoadedLayer(device, folder.path, layer, plan.kind), precision))
+        layers.append(layer)
+        shape = {"kind": plan.kind, "min_length": plan.min_length, "max_length": plan.max_length}
+        del plan  # before the next layer is read
+    every = np.concatenate(errors)
+    error = MeasuredError(max=float(every.max()), median=float(np.median(every)), verified_on=device.name)
+    return {"layers": layers, "precision": precision, "measured_error": error, **shape}
+
+
+def _fingerprint(precision: Precision, content: object) -> str:
+    return hashlib.sha256(json.dumps([FORMAT_VERSION, precision, content], sort_keys=True).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[nn.Module]:
+    """The module in eval mode, in float32 and on the CPU. The caller's own is left as it was."""
+    tensors = [*module.parameters(), *module.buffers()]
+    if any(not tensor.is_cpu or (tensor.is_floating_point() and tensor.dtype != torch.float32) for tensor in tensors):
+        module = copy.deepcopy(module).to("cpu", torch.float32)
+    modes = {child: child.training for child in module.modules()}
+    try:
+        yield module.eval()
+    finally:
+        for child, training in modes.items():
+            child.training = training

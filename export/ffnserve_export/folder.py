@@ -1,0 +1,91 @@
+"""Writes a model folder so that a reader, at any moment, finds one whole model."""
+
+import fcntl
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from ffnserve_server.engine import Array
+from ffnserve_server.manifest import FILE_PATTERN, MANIFEST, Manifest, content_name
+
+from .errors import ExportError
+
+_PARTIAL = ".partial"
+
+
+def _ours(name: str) -> bool:
+    return name.startswith(_PARTIAL) or bool(re.match(FILE_PATTERN, name))
+
+
+class Folder:
+    """Files are named by content, so new ones never disturb the old manifest, which is replaced last."""
+
+    def __init__(self, path: Path, force: bool) -> None:
+        self.path, self._force = path.expanduser().resolve(), force
+        self._added: list[Path] = []
+
+    def __enter__(self) -> Self:
+        self._made = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            self._claim()
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for path in [*self._added, *self.path.glob(f"{_PARTIAL}*")]:
+            path.unlink(missing_ok=True)
+        if self._made:
+            with suppress(OSError):  # Only an empty folder goes.
+                self.path.rmdir()
+        os.close(self._descriptor)
+
+    def add(self, suffix: str, write: Callable[[Path], object]) -> str:
+        partial = self._write(suffix, write)
+        target = self.path / content_name(partial)
+        if not target.exists():
+            self._added.append(target)
+        partial.replace(target)
+        return target.name
+
+    def add_array(self, array: Array) -> str:
+        return self.add(".npy", lambda path: np.save(path, array))
+
+    def publish(self, manifest: Manifest) -> None:
+        partial = self._write(".json", lambda path: path.write_bytes(manifest.model_dump_json(indent=1).encode()))
+        os.fsync(self._descriptor)
+        self._added.clear()
+        partial.replace(self.path / MANIFEST)
+        os.fsync(self._descriptor)
+        keep = manifest.files()
+        for path in self.path.iterdir():
+            if _ours(path.name) and path.name not in keep:
+                path.unlink()
+
+    def _claim(self) -> None:
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ExportError(f"another export is writing {self.path}; wait for it to end") from None
+        if (self.path / MANIFEST).exists():
+            if not self._force:
+                raise ExportError(f"{self.path} already holds a model; replace it with --force (force=True)")
+        elif not all(_ours(path.name) or path.name.startswith(".") for path in self.path.iterdir()):
+            raise ExportError(f"{self.path} holds other files; name the model's own folder, as in REPO/NAME")
+
+    def _write(self, suffix: str, write: Callable[[Path], object]) -> Path:
+        partial = self.path / f"{_PARTIAL}{suffix}"
+        write(partial)
+        # safetensors makes files that only their owner can read, and a container's server is another user.
+        partial.chmod(self.path.stat().st_mode & 0o666)
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        return partial

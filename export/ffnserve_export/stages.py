@@ -1,0 +1,53 @@
+"""Cuts a module into the stages that are stored, and says which of them make up each part."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ffnserve_models import Block, FeedForward
+from ffnserve_server.manifest import Kind, Part
+
+
+class Stage(nn.Module):
+    """One method of a module, as a module of its own that can be traced."""
+
+    def __init__(self, owner: nn.Module, method: str, inputs: dict[str, int]) -> None:
+        """`inputs` has the name and width of each argument, `x` first."""
+        super().__init__()
+        self.owner, self.method, self.inputs = owner, method, inputs
+
+    def forward(self, *arguments: Any) -> Tensor:
+        y: Tensor = getattr(self.owner, self.method)(*arguments)
+        return y
+
+
+@dataclass
+class Plan:
+    """One layer, ready to be traced."""
+
+    stages: dict[str, Stage]
+    parts: dict[Part, list[str]]
+    references: dict[Part, Callable[[Tensor], Tensor]]  # what each part must compute
+    d_in: int
+    d_out: int
+    d_hidden: int | None = None
+    min_length: int = 1
+    max_length: int | None = None  # set if and only if tokens mix
+
+    @property
+    def kind(self) -> Kind:
+        return "position_wise" if self.max_length is None else "sequence"
+
+
+def plan_feed_forward(module: FeedForward | Block) -> Plan:
+    mlp = module.mlp if isinstance(module, Block) else module
+    stages = {"up": Stage(mlp, "_up", {"x": mlp.d_model}), "down": Stage(mlp, "_down", {"x": mlp.d_ff})}
+    if isinstance(module, Block):
+        if module.input_norm is not None:
+            stages = {"pre": Stage(module, "_before", {"x": mlp.d_model})} | stages
+        if module.residual or module.output_norm is not None or module.layer_scale is not None:
+            stages["post"] = Stage(module, "_after", {"x": mlp.d_out, "skip": mlp.d_model})
+    parts: dict[Part, list[str]] = {"block": list(stages), "mlp": ["up", "down"]}
+    return Plan(stages, parts, {"block": module, "mlp": mlp}, mlp.d_model, mlp.d_out, mlp.d_ff)

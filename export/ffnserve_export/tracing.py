@@ -1,0 +1,143 @@
+"""Traces a stage into an ONNX graph that has no weights in it, then points copies of that graph at weight files."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from safetensors.torch import save_file
+
+from ffnserve_server import manifest
+
+from .errors import ExportError
+from .folder import Folder
+from .stages import Plan, Stage
+
+# From 23, GELU and RMSNorm are single nodes with CUDA kernels in every precision.
+OPSET = 23
+
+
+class Tracer:
+    """A trace takes seconds, so layers of the same shape share one."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._templates: dict[str, bytes] = {}
+
+    def store(self, stage: Stage, plan: Plan) -> manifest.Stage:
+        state = _state(stage)
+        key = repr((stage, stage.method, [(name, tensor.shape, tensor.dtype) for name, tensor in state.items()]))
+        if key not in self._templates:
+            self._templates[key] = _trace(stage, plan).SerializeToString()
+        model = onnx.load_from_string(self._templates[key])
+        used = {
+            put.name: state[put.name].detach().contiguous().clone() for put in model.graph.input if put.name in state
+        }
+        weights = None
+        if used:
+            weights = self._folder.add(".safetensors", lambda path: save_file(used, path))
+            _point_at(model.graph, self._folder.path / weights)
+        graph = self._folder.add(".onnx", lambda path: path.write_bytes(model.SerializeToString()))
+        return manifest.Stage(graph=graph, weights=weights)
+
+
+def _state(stage: Stage) -> dict[str, torch.Tensor]:
+    """The weights, by their names in the owner. Integer buffers hold shapes and indices, and stay in the graph."""
+    owner = stage.owner
+    tensors = [*owner.named_parameters(remove_duplicate=False), *owner.named_buffers(remove_duplicate=False)]
+    return {
+        f"{name}." if name in ("x", "y", *stage.inputs) else name: tensor
+        for name, tensor in tensors
+        if tensor.is_floating_point() or tensor.dtype == torch.uint8
+    }
+
+
+def _trace(stage: Stage, plan: Plan) -> onnx.ModelProto:
+    """The stage's graph, with its weights as inputs: the optimiser cannot fold what it cannot see."""
+    if plan.max_length is None:
+        lead, axes = [5], {0: "tokens"}
+    elif plan.min_length == plan.max_length:
+        lead, axes = [2, plan.max_length], {0: "sequences"}
+    else:
+        lead, axes = [2, min(plan.max_length, 5)], {0: "sequences", 1: "tokens"}
+    examples = [
+        torch.ones(lead, dtype=torch.bool) if name == "mask" else torch.zeros(*lead, width)
+        for name, width in stage.inputs.items()
+    ]
+    try:
+        with _quiet():
+            program = torch.onnx.export(
+                stage.eval(),
+                tuple(examples),
+                input_names=list(stage.inputs),
+                output_names=["y"],
+                dynamic_shapes=((axes,) * len(examples),),
+                opset_version=OPSET,
+                optimize=False,
+                verbose=False,
+            )
+            assert program is not None
+            graph, state = program.model.graph, _state(stage)
+            for traced_name in list(graph.initializers):
+                name = traced_name.removeprefix("owner.")
+                name = f"{name}." if f"{name}." in state else name
+                if name in state and graph.initializers[traced_name].uses():
+                    value = graph.initializers.pop(traced_name)
+                    value.name, value.const_value = name, None
+                    graph.inputs.append(value)
+            program.optimize()
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise ExportError(f"PyTorch cannot export the module to ONNX: {cause}") from error
+    # Metadata holds stack traces, with the exporting machine's paths.
+    ClearMetadataAndDocStringPass()(program.model)
+    _mark_shape_nodes(program.model.graph)
+    return ir.to_proto(program.model)
+
+
+def _mark_shape_nodes(graph: ir.Graph) -> None:
+    """Only here are types known, so the server's check of CUDA placement goes by these names."""
+    shapes = {value for value in graph.initializers.values() if value.dtype == ir.DataType.INT64}
+    for node in graph:
+        reads_shapes = all(value in shapes for value in node.inputs if value is not None)
+        gives_integers = all(value.dtype in (ir.DataType.INT64, None) for value in node.outputs)
+        if node.op_type in ("Shape", "Size") or (reads_shapes and gives_integers):
+            shapes.update(node.outputs)
+            node.name = f"{manifest.SHAPE_NODE}{node.name}"
+
+
+def _point_at(graph: onnx.GraphProto, weights: Path) -> None:
+    """Turns each weight from an input into a reference to its bytes in a safetensors file."""
+    with weights.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    for put in [put for put in graph.input if put.name in header]:
+        start, stop = header[put.name]["data_offsets"]
+        tensor = graph.initializer.add(
+            name=put.name,
+            data_type=put.type.tensor_type.elem_type,
+            dims=header[put.name]["shape"],
+            data_location=onnx.TensorProto.EXTERNAL,
+        )
+        for key, value in (("location", weights.name), ("offset", data_start + start), ("length", stop - start)):
+            tensor.external_data.add(key=key, value=str(value))
+        graph.input.remove(put)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of its own internals. Verification decides whether the graph is right."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

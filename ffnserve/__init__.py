@@ -1,0 +1,3 @@
+"""ffnserve: an inference server for the feed-forward and gMLP blocks of real models."""
+
+__all__: list[str] = []

@@ -1,0 +1,96 @@
+"""The `ffnserve` command. Each subcommand imports only what it needs."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+from .extras import MissingExtraError, require
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def _serve(parser: _Parser, arguments: list[str]) -> None:
+    """serve models over HTTP"""
+    require("serving", "cpu")
+    # NumPy's own pool would add a thread for each of the host's cores. It reads this when it is imported.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    from pydantic import ValidationError
+
+    from ffnserve_server.http.serve import serve
+    from ffnserve_server.settings import Settings
+
+    from .sources import resolve
+
+    parser.epilog = "Each setting is also a variable: FFNSERVE_SOURCES (with commas), FFNSERVE_PORT and so on."
+    for name, field in Settings.model_fields.items():
+        text = f"{field.description}" + (f" (default: {field.default})" if field.default else "")
+        if name == "sources":
+            parser.add_argument(name, nargs="*", metavar="SOURCE", help=text)
+        elif field.annotation is bool:
+            parser.add_argument(_flag(name), action="store_true", help=text)
+        else:
+            parser.add_argument(_flag(name), metavar=name.rpartition("_")[2].upper(), help=text)
+    given = {name: value for name, value in vars(parser.parse_intermixed_args(arguments)).items() if value}
+    try:
+        settings = Settings(**given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0]) if first["loc"] else ""
+        problem = first["msg"].removeprefix("Value error, ")
+        origin = _flag(name) if name in given else f"FFNSERVE_{name.upper()}"
+        parser.error(f"{origin} is {first['input']!r}: {problem}" if name else problem)
+    serve(settings, resolve)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _export(parser: _Parser, arguments: list[str]) -> None:
+    """export a checkpoint's FFN layers to a model folder"""
+    parser.add_argument("source", metavar="SOURCE", help="a Hugging Face id, ID@REVISION, or a checkpoint folder")
+    parser.add_argument("--out", required=True, type=Path, metavar="REPO/NAME", help="the model's folder")
+    parser.add_argument("--layers", metavar="L", help="only these layers, such as 0,3-5 or encoder.0-5")
+    parser.add_argument("--precision", choices=["fp32", "fp16", "bf16", "int8"], default="fp32")
+    parser.add_argument("--subfolder", metavar="F", help="where the checkpoint is within SOURCE")
+    parser.add_argument("--force", action="store_true", help="replace a model that is already there")
+    options = parser.parse_args(arguments)
+    require("exporting", "cpu", "export")
+    from ffnserve_export.exporter import export_checkpoint
+    from ffnserve_models.files import Files
+
+    files = Files(options.source, options.subfolder)
+    manifest = export_checkpoint(files, options.out, options.layers, options.precision, options.force)
+    size = sum((options.out.expanduser() / name).stat().st_size for name in manifest.files())
+    error = manifest.measured_error
+    print(f"{options.out}: {len(manifest.layers)} layers in {manifest.precision}, {size / 1e6:.1f} MB")
+    print(f"relative error of a row: median {error.median:.1e}, max {error.max:.1e} (on {error.verified_on})")
+
+
+_COMMANDS: dict[str, Callable[[_Parser, list[str]], None]] = {"serve": _serve, "export": _export}
+
+
+def main() -> None:
+    parser = _Parser(
+        prog="ffnserve",
+        description="An inference server for the feed-forward and gMLP blocks of real models.",
+        epilog="commands:\n" + "".join(f"  {name:<11}{run.__doc__}\n" for name, run in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=version("ffnserve"))
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see COMMAND --help")
+    name = parser.parse_args(sys.argv[1:2]).command
+    run = _COMMANDS[name]
+    try:
+        run(_Parser(prog=f"ffnserve {name}", description=run.__doc__, allow_abbrev=False), sys.argv[2:])
+    except (ValueError, OSError, MissingExtraError) as error:
+        sys.exit(f"ffnserve {name}: {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,20 @@
+"""Says which extra to install, instead of letting an import fail."""
+
+from importlib.util import find_spec
+
+_MODULES = {
+    "cpu": ("onnxruntime", "fastapi", "simdjson", "pydantic_settings", "uvloop"),
+    "export": ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub"),
+    "transformers": ("torch", "transformers"),
+}
+
+
+class MissingExtraError(ImportError):
+    pass
+
+
+def require(job: str, *extras: str) -> None:
+    missing = [extra for extra in extras if not all(map(find_spec, _MODULES[extra]))]
+    if missing:
+        hint = " (cuda in place of cpu for an NVIDIA card)" if "cpu" in missing else ""
+        raise MissingExtraError(f'{job} needs more packages: pip install "ffnserve[{",".join(missing)}]"{hint}')

@@ -1,0 +1,94 @@
+"""Turns what `serve` was given into folders of exported models.
+
+Exporting needs torch, which the server must never load, so a child process does it: this file, run as a module.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from ffnserve_server.errors import LoadError
+from ffnserve_server.manifest import FORMAT_VERSION, MANIFEST
+from ffnserve_server.repository import model_folders
+from ffnserve_server.settings import Settings
+
+from .extras import require
+
+_EXAMPLES = ("facts", "transformer-base")
+
+
+def resolve(settings: Settings) -> list[Path]:
+    if settings.sources:
+        return [_resolve(source, settings) for source in settings.sources]
+    folder = _cache("examples", version("ffnserve"))
+    if not all((folder / name / MANIFEST).exists() for name in _EXAMPLES):
+        require("making the built-in examples", "export")
+        _in_child("examples", str(folder))
+    return [folder]
+
+
+def _resolve(source: str, settings: Settings) -> Path:
+    path = Path(source).expanduser()
+    if path.is_dir() and (model_folders(path) or not (path / "config.json").exists()):
+        return path
+    if not path.exists() and source.startswith((".", "/", "~")):
+        raise LoadError(f"there is no folder {source}")
+    require(f"{source} is not an exported model, and exporting it", "export")
+    return _in_child("checkpoint", source, settings.layers or "", settings.precision)
+
+
+def _cache(*key: object) -> Path:
+    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, *key]).encode()).hexdigest()[:16]
+    return user_cache_path("ffnserve") / f"{key[0]}-{digest}"
+
+
+def _in_child(*arguments: str) -> Path:
+    # Its standard input closes when this process ends, however that happens, and it then stops too.
+    command = [sys.executable, "-P", "-m", __name__, *arguments]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+        assert child.stdout is not None
+        lines = child.stdout.read().splitlines()
+        if child.wait():
+            raise LoadError(lines[-1] if lines else f"exporting ended with status {child.returncode}")
+    return Path(lines[-1])
+
+
+def _export(job: str, source: str, layers: str = "", precision: str = "") -> Path:
+    from ffnserve_export.examples import export_examples
+    from ffnserve_export.exporter import export_checkpoint
+    from ffnserve_models.files import Files
+
+    if job == "examples":
+        folder = lock = Path(source)
+    else:
+        files = Files(source)
+        lock = _cache("export", files.revision(), layers, precision)
+        folder = lock / files.name
+    lock.mkdir(parents=True, exist_ok=True)
+    with (lock / ".lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # Servers that start together export once.
+        if job == "examples":
+            export_examples(folder)
+        elif not (folder / MANIFEST).exists():
+            export_checkpoint(files, folder, layers or None, precision)  # type: ignore[arg-type]
+    return folder
+
+
+if __name__ == "__main__":
+    import threading
+
+    threading.Thread(target=lambda: os.read(0, 1) or os._exit(1), daemon=True).start()
+    try:
+        print(_export(*sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (ValueError, OSError) as error:
+        print(" ".join(str(error).split()))
+        sys.exit(1)

@@ -1,0 +1,127 @@
+"""Builds one block at a time from a transformers checkpoint, as its row of the family table says."""
+
+import re
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .families import ACTIVATION_NAMES, FAMILIES, Family, Projections, Stack
+from .feed_forward import GATED, Block, FeedForward
+from .files import CheckpointError, Files, Tensors
+
+_EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+_OLD_NAMES = {"weight": "gamma", "bias": "beta"}
+
+
+class _Place(NamedTuple):
+    prefix: str
+    stack: Stack
+    projections: Projections
+
+
+def family_of(config: dict[str, Any], label: str) -> Family:
+    model_type = config.get("model_type")
+    if config.get("quantization_config") or config.get("quantization"):
+        problem = "is quantised"
+    elif any(config.get(key) for key in _EXPERT_KEYS):
+        problem = "is a mixture of experts"
+    elif not isinstance(model_type, str) or model_type not in FAMILIES:
+        problem = f"has model_type {model_type!r}"
+    else:
+        family = FAMILIES[model_type]
+        for (key, value), changes in family.variants.items():
+            if config.get(key) == value:
+                family = replace(family, **changes)  # type: ignore[arg-type]
+        return family
+    raise CheckpointError(f"{label} {problem}; supported are dense, unquantised checkpoints of {', '.join(FAMILIES)}")
+
+
+class Checkpoint:
+    def __init__(self, files: Files) -> None:
+        self.files = files
+        self.config = files.read_json("config.json")
+        self._family = family_of(self.config, files.label)
+        # Settled before any weights are downloaded.
+        self._activations = {stack: self._activation(stack) for stack in self._family.stacks}
+        self.tensors = Tensors(files)
+        self._places = {name: place for stack in self._family.stacks for name, place in self._find(stack).items()}
+        if not self._places:
+            raise CheckpointError(f"{files.label} has none of the FFN tensors of a {self.config['model_type']} model")
+        self.layers = list(self._places)
+
+    def read(self, layer: str) -> nn.Module:
+        family = self._family
+        prefix, stack, projections = self._places[layer]
+        state = {f"mlp.{name}": tensor for name, tensor in self._mlp_state(prefix, projections).items()}
+        (d_ff, d_model), d_out = state["mlp.up_proj.weight"].shape, len(state["mlp.down_proj.weight"])
+        activation = self._activations[stack]
+        if projections.gate:
+            activation = {inner: gated for gated, inner in GATED.items()}.get(activation, f"gated {activation}")
+        for ours, theirs in (("input_norm", family.input_norm), ("output_norm", family.output_norm)):
+            if theirs:
+                state[f"{ours}.weight"] = self.tensors[self._name(prefix + theirs, "weight")] + family.norm_offset
+                if family.norm == "layer":
+                    bias = self._name(prefix + theirs, "bias")
+                    state[f"{ours}.bias"] = self.tensors[bias] if bias in self.tensors else torch.zeros(d_model)
+        if family.layer_scale:
+            state["layer_scale"] = self.tensors[prefix + family.layer_scale]
+        with torch.device("meta"):
+            block = Block(
+                FeedForward(d_model, d_ff, activation, d_out, bias="mlp.up_proj.bias" in state),
+                family.norm,
+                family.placement,
+                eps=float(self._config(stack).get(family.eps.key or "") or family.eps.default),
+                layer_scale=1.0 if family.layer_scale else None,
+            )
+        return filled(block, state, f"layer {layer} of {self.files.label}")
+
+    def _mlp_state(self, prefix: str, projections: Projections) -> dict[str, Tensor]:
+        state = {}
+        for ours, theirs in projections._asdict().items():
+            if theirs:
+                weight = self.tensors[f"{prefix}{theirs}.weight"]
+                state[f"{ours}_proj.weight"] = weight.T.contiguous() if self._family.transposed else weight
+                if f"{prefix}{theirs}.bias" in self.tensors:
+                    state[f"{ours}_proj.bias"] = self.tensors[f"{prefix}{theirs}.bias"]
+        return state
+
+    def _name(self, module: str, kind: str) -> str:
+        old = f"{module}.{_OLD_NAMES[kind]}"
+        return old if old in self.tensors else f"{module}.{kind}"
+
+    def _config(self, stack: Stack) -> dict[str, Any]:
+        config: dict[str, Any] = self.config.get(stack.config or "") or self.config
+        return config
+
+    def _activation(self, stack: Stack) -> str:
+        key, default = self._family.activation
+        name = str(self._config(stack).get(key or "") or default)
+        name = self._family.activation_aliases.get(name, name)
+        if name not in ACTIVATION_NAMES:
+            raise CheckpointError(
+                f"{self.files.label} uses the activation {name!r}; supported are {', '.join(ACTIVATION_NAMES)}"
+            )
+        return ACTIVATION_NAMES[name]
+
+    def _find(self, stack: Stack) -> dict[str, _Place]:
+        before, after = map(re.escape, stack.path.split("{}"))
+        found: dict[int, _Place] = {}
+        for projections in self._family.projections:
+            pattern = re.compile(rf"((?:.+\.)?{before}(\d+){after}\.){re.escape(projections.up)}\.weight")
+            for match in filter(None, map(pattern.fullmatch, self.tensors.locations)):
+                place = _Place(match[1], stack, projections)
+                if (other := found.setdefault(int(match[2]), place)) != place:
+                    raise CheckpointError(
+                        f"{self.files.label} holds two models, at {other.prefix} and {place.prefix}; save them apart"
+                    )
+        return {f"{stack.name}.{number}".lstrip("."): found[number] for number in sorted(found)}
+
+
+def filled(module: nn.Module, state: dict[str, Tensor], label: str) -> nn.Module:
+    try:
+        module.load_state_dict(state, assign=True)
+    except RuntimeError as error:
+        raise CheckpointError(f"the tensors of {label} do not fit together: {error}") from error
+    return module.eval()

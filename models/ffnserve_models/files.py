@@ -1,0 +1,150 @@
+"""A checkpoint's files, in a folder or on the Hugging Face Hub, and the tensors in them."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+import torch
+from huggingface_hub import errors as hub_errors
+from safetensors import SafetensorError, safe_open
+
+
+class CheckpointError(ValueError):
+    """A checkpoint cannot be found, or is not one that we can compute exactly."""
+
+
+class _Missing(CheckpointError):
+    pass
+
+
+class Files:
+    """`source` is a folder, a Hub id or ID@REVISION. Hub files are downloaded one by one, when first asked for."""
+
+    def __init__(self, source: str, subfolder: str | None = None) -> None:
+        self._subfolder = subfolder
+        self._folder = Path(source, subfolder or "").expanduser()
+        self._repo: str | None = None
+        if Path(source).expanduser().is_dir():
+            self.name = self.label = Path(os.path.abspath(self._folder)).name  # noqa: PTH100
+        elif Path(source).expanduser().exists():
+            raise CheckpointError(f"{source} is a file; give the checkpoint's folder, which has its config.json")
+        else:
+            self._repo, _, revision = source.partition("@")
+            self.label, self._revision = source, revision or None
+            self.name = self._repo.rpartition("/")[2]
+
+    def revision(self) -> str:
+        """Changes whenever the checkpoint does, and costs no more than its config to find out."""
+        self.get("config.json")
+        if self._repo is not None:
+            return self.label
+        statuses = {str(path): path.stat() for path in sorted(self._folder.resolve().iterdir()) if path.is_file()}
+        return repr([(name, status.st_size, status.st_mtime_ns) for name, status in statuses.items()])
+
+    def has(self, name: str) -> bool:
+        try:
+            self.get(name)
+        except _Missing:
+            return False
+        return True
+
+    def get(self, name: str) -> Path:
+        if Path(name).name != name:
+            raise CheckpointError(f"{self.label} names the file {name!r}, which is outside its folder")
+        if self._repo is None:
+            if not (self._folder / name).is_file():
+                raise _Missing(f"{self._folder} has no {name}")
+            return self._folder / name
+        with self._hub_errors(name):
+            path = Path(hub.hf_hub_download(self._repo, name, subfolder=self._subfolder, revision=self._revision))
+        # The cache files a download under its commit. Every later file must come from the same one.
+        self._revision = path.parents[len(Path(self._subfolder or "").parts)].name
+        self.label = "/".join(filter(None, [f"{self._repo}@{self._revision}", self._subfolder]))
+        return path
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        content = self.get(name).read_bytes()
+        try:
+            parsed = json.loads(content)
+        except ValueError as error:
+            raise CheckpointError(f"{name} of {self.label} is not valid JSON: {error}") from error
+        if not isinstance(parsed, dict):
+            raise CheckpointError(f"{name} of {self.label} is not a JSON object")
+        return parsed
+
+    def digest(self, name: str) -> str:
+        """The file's SHA-256. The Hub knows it for large files, so those need not be downloaded."""
+        if self._repo is not None:
+            cached = hub.try_to_load_from_cache(
+                self._repo, str(Path(self._subfolder or "", name)), None, self._revision
+            )
+            if not isinstance(cached, str):
+                url = hub.hf_hub_url(self._repo, name, subfolder=self._subfolder, revision=self._revision)
+                with self._hub_errors(name):
+                    etag = hub.get_hf_file_metadata(url).etag or ""
+                if len(etag) == 64:
+                    return etag
+        with self.get(name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    @contextmanager
+    def _hub_errors(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except hub_errors.HFValidationError as error:
+            raise CheckpointError(f"{self.label} is neither a folder nor a Hugging Face id") from error
+        except hub_errors.RevisionNotFoundError as error:
+            raise CheckpointError(f"{self._repo} has no revision {self._revision!r}") from error
+        except (hub_errors.HfHubHTTPError, hub_errors.EntryNotFoundError) as error:
+            kind = _Missing if isinstance(error, hub_errors.EntryNotFoundError) else CheckpointError
+            raise kind(
+                f"{self.label} is not a folder, and the Hugging Face Hub did not supply its {name}; "
+                "check the name and the connection, and set HF_TOKEN if it is private or gated"
+            ) from error
+
+
+class Tensors:
+    """A checkpoint's weights by name. A file stays mapped only while one tensor is copied out of it."""
+
+    def __init__(self, files: Files, candidates: tuple[str, ...] = ("model.safetensors",)) -> None:
+        self._files = files
+        for name in candidates:
+            if files.has(name):
+                with self._open(name) as file:
+                    self.locations: dict[str, str] = dict.fromkeys(file.keys(), name)
+                return
+            if files.has(f"{name}.index.json"):
+                self.locations = files.read_json(f"{name}.index.json").get("weight_map", {})
+                return
+        raise CheckpointError(f"could not get {' or '.join(candidates)}, whole or in shards, from {files.label}")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.locations
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        """The tensor, widened to float32."""
+        if name not in self:
+            raise CheckpointError(f"{self._files.label} has no tensor {name}")
+        with self._open(self.locations[name]) as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+            if tensor.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+                raise CheckpointError(f"{name} is stored as {tensor.dtype}; quantised checkpoints are not supported")
+            return tensor.to(torch.float32, copy=True)
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        return {name: self._files.digest(name) for name in sorted(set(self.locations.values()))}
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[Any]:
+        try:
+            with safe_open(self._files.get(name), "pt") as file:
+                yield file
+        except SafetensorError as error:
+            raise CheckpointError(f"{name} of {self._files.label} is damaged or incomplete: {error}") from error

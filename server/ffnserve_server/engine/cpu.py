@@ -1,0 +1,51 @@
+"""The CPU provider."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from .device import Array, Step, session_options
+
+_OUTPUTS = ["y"]
+
+
+@functools.cache
+def _share_one_arena() -> None:
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
+
+
+class Cpu:
+    name = "cpu"
+    tf32 = False
+    precisions: tuple[str, ...] = ("fp32", "fp16", "int8")
+
+    def __init__(self, threads: int) -> None:
+        _share_one_arena()
+        self._threads = threads
+        self._turn = threading.Lock()
+        # Larger batches are no faster, and keep small requests waiting.
+        self.batch_tokens = max(256, 64 * threads)
+
+    def open(self, graph: Path, heavy: bool) -> ort.InferenceSession:
+        options = session_options(self._threads if heavy else 1)
+        return ort.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)
+
+    def buffer(self, shape: tuple[int, ...]) -> Array:
+        return np.empty(shape, np.float32)
+
+    def run(self, steps: Sequence[Step], x: Array, extras: dict[str, Array]) -> Array:
+        with self._turn:
+            for session, names in steps:
+                feeds = {"x": x}
+                for name in names:
+                    feeds[name] = extras[name]
+                x = session.run(_OUTPUTS, feeds)[0]
+        return x
+
+    def alive(self) -> bool:
+        return True

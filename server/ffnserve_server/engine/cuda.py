@@ -1,0 +1,90 @@
+"""The CUDA provider, with every silent road back to the CPU closed."""
+
+import contextlib
+import io
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnxruntime as ort
+from onnxruntime.datasets import get_example
+
+from ..errors import LoadError
+from ..manifest import SHAPE_NODE
+from .cuda_memory import CudaMemory
+from .device import Array, Step, session_options
+
+_PROVIDER = "CUDAExecutionProvider"
+# ONNX's numbers for the types that enter or leave a stage.
+_DTYPES = {1: np.dtype("float32"), 9: np.dtype("bool"), 10: np.dtype("float16"), 16: np.dtype(ml_dtypes.bfloat16)}
+_ONNX_TYPES = {dtype: number for number, dtype in _DTYPES.items()}
+
+
+class Cuda:
+    batch_tokens = 8192
+    precisions: tuple[str, ...] = ("fp32", "fp16", "bf16", "int8")
+
+    def __init__(self, index: int, tf32: bool, max_bytes: int | None) -> None:
+        self.name, self.tf32, self._index = f"cuda:{index}", tf32, index
+        self._turn = threading.Lock()
+        if _PROVIDER not in ort.get_available_providers():
+            raise LoadError("this onnxruntime has no CUDA provider; install the cuda extra in place of the cpu extra")
+        try:
+            # It prints advice for each library that pip did not install, even if the system has that library.
+            with contextlib.redirect_stdout(io.StringIO()):
+                ort.preload_dlls()
+            self._memory = CudaMemory(index)
+            memory = ort.OrtMemoryInfo("Cuda", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, index, ort.OrtMemType.DEFAULT)
+            arena = ort.OrtArenaCfg({"max_mem": max_bytes} if max_bytes else {})
+            self.open(Path(get_example("sigmoid.onnx")), heavy=False).run(None, {"x": np.zeros((3, 4, 5), "float32")})
+            ort.create_and_register_allocator_v2(_PROVIDER, memory, {}, arena)
+        except Exception as error:  # onnxruntime's exceptions share no other base.
+            raise LoadError(f"CUDA device {index} does not work: {error}") from error
+
+    def open(self, graph: Path, heavy: bool) -> ort.InferenceSession:
+        options = session_options(threads=1)
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        provider = (_PROVIDER, {"device_id": self._index, "use_tf32": int(self.tf32)})
+        session = ort.InferenceSession(graph, options, [provider], enable_fallback=0)
+        if session.get_providers()[0] != _PROVIDER:
+            raise LoadError("the CUDA provider did not load; an NVIDIA library or the driver is missing")
+        strays = {
+            node.op_type
+            for subgraph in session.get_provider_graph_assignment_info()
+            if subgraph.ep_name != _PROVIDER
+            for node in subgraph.get_nodes()
+            if not node.name.startswith(SHAPE_NODE)
+        }
+        if strays:
+            raise LoadError(f"CUDA has no kernel for its {', '.join(sorted(strays))} nodes; serve it with --device cpu")
+        return session
+
+    def buffer(self, shape: tuple[int, ...]) -> Array:
+        return self._memory.pinned(shape, _DTYPES[1])
+
+    def run(self, steps: Sequence[Step], x: Array, extras: dict[str, Array]) -> Array:
+        with self._turn:
+            arrays = {"x": x} | {name: extras[name] for step in steps for name in step.extras}
+            addresses = {"x": self._memory.upload("x", x)}
+            for name in arrays.keys() - {"x"}:
+                addresses[name] = addresses["x"] if arrays[name] is x else self._memory.upload(name, arrays[name])
+            y = None
+            for session, names in steps:
+                binding = session.io_binding()
+                for name in names if y is not None else ("x", *names):
+                    array = arrays[name]
+                    binding.bind_input(
+                        name, "cuda", self._index, _ONNX_TYPES[array.dtype], array.shape, addresses[name]
+                    )
+                if y is not None:
+                    binding.bind_ortvalue_input("x", y)
+                binding.bind_output("y", "cuda", self._index)
+                session.run_with_iobinding(binding)
+                y = binding.get_outputs()[0]
+            assert y is not None
+            return self._memory.download(y.data_ptr(), tuple(y.shape()), _DTYPES[y.element_type()])
+
+    def alive(self) -> bool:
+        return self._memory.responds()

@@ -1,0 +1,67 @@
+"""A layer's stages, each loaded once, and the programs that are chains of them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import LoadError
+from ..manifest import Kind, Layer, Part
+from .device import Array, Device, Step
+
+# The relative error of a row that rounding can explain. Anything more is a fault.
+TOLERANCES = {"fp32": 1e-5, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1}
+
+
+def row_errors(actual: Array, expected: Array) -> Array:
+    """[..., width] twice -> [rows]. A row that happens to be near zero is judged by the size of a typical one."""
+    actual, expected = (a.reshape(-1, a.shape[-1]).astype(np.float64) for a in (actual, expected))
+    sizes = np.linalg.norm(expected, axis=1)
+    errors: Array = np.linalg.norm(actual - expected, axis=1) / np.maximum(sizes, sizes.mean() or 1.0)
+    return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
+
+
+@dataclass(eq=False, slots=True)
+class Program:
+    """What one batch runs. Requests share a batch only if they ask for the same program."""
+
+    device: Device
+    steps: list[Step]
+    kind: Kind
+    d_in: int
+    d_out: int
+    quick_tokens: int = 0  # the largest batch seen to cost less than handing it to a thread
+
+    def run(self, x: Array, mask: Array | None = None) -> Array:
+        """[tokens, d_in] -> [tokens, d_out], or [sequences, tokens, d_in] -> [sequences, tokens, d_out]"""
+        if self.kind == "position_wise":
+            return self.device.run(self.steps, x, {"skip": x})
+        return self.device.run(self.steps, x, {"mask": np.ones(x.shape[:2], bool) if mask is None else mask})
+
+
+class LoadedLayer:
+    def __init__(self, device: Device, folder: Path, spec: Layer, kind: Kind) -> None:
+        self.spec, self._folder = spec, folder
+        steps = {}
+        for name, stage in spec.stages.items():
+            try:
+                session = device.open(folder / stage.graph, heavy=name not in ("pre", "post"))
+            except Exception as error:  # onnxruntime's exceptions share no other base.
+                raise LoadError(f"layer {spec.name} does not load on {device.name}: {error}") from error
+            steps[name] = Step(session, tuple(put.name for put in session.get_inputs() if put.name != "x"))
+        self.programs: dict[Part, Program] = {
+            part: Program(device, [steps[name] for name in names], kind, spec.d_in, spec.d_out)
+            for part, names in spec.parts.items()
+        }
+
+    def replay(self, tolerance: float) -> None:
+        """Checks this device against PyTorch's stored answers. That also warms every stage."""
+        x = np.load(self._folder / self.spec.reference.input).astype(np.float32)
+        for part, program in self.programs.items():
+            expected = np.load(self._folder / self.spec.reference.outputs[part])
+            error = row_errors(program.run(x).reshape(-1, program.d_out)[-len(expected) :], expected).max()
+            if error > tolerance:
+                raise LoadError(
+                    f"layer {self.spec.name} ({part}) differs from PyTorch's stored answers by {error:.1e} "
+                    f"on {program.device.name}; at most {tolerance:.0e} is allowed"
+                )

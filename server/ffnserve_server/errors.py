@@ -1,0 +1,33 @@
+"""What can go wrong, in the server's own terms."""
+
+
+class LoadError(ValueError):
+    """A model, device or setting cannot be used. The message is for the operator."""
+
+
+class RequestError(Exception):
+    """A request cannot be answered. `code` is for the caller's program, and the message for its author."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def our_fault() -> RequestError:
+    return RequestError("internal", "the server failed on this request; its log has the cause")
+
+
+def too_late() -> RequestError:
+    return RequestError("deadline", "the request passed its deadline; send less at once, or allow a longer timeout")
+
+
+def too_large(what: str, size: int, flag: str, limit: int) -> RequestError:
+    return RequestError(
+        "too_large", f"the {what} takes {size} bytes or more; {flag} allows {limit}. Send fewer tokens at once"
+    )
+
+
+def quoted(text: object) -> str:
+    """Someone else's text, made fit for one line of a message."""
+    shown = ascii(text)[1:-1] if isinstance(text, str) and not text.isprintable() else str(text)
+    return f'"{shown[:80]}..."' if len(shown) > 80 else f'"{shown}"'

@@ -1,0 +1,162 @@
+"""One request and its reply over ASGI, within the limits on size, memory and time."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from time import monotonic
+
+import numpy as np
+from starlette.types import Receive, Scope, Send
+
+from ..batch import Job
+from ..errors import RequestError, quoted, too_large, too_late
+from ..service import Service
+from .json_numbers import Body
+from .status import Headers, error_reply
+
+_TICK_SECONDS = 0.02
+_DRAIN_SECONDS = 5
+_SMALL_REPLY = 1 << 16
+
+
+class CallerLeftError(Exception):
+    """Nobody is there to answer."""
+
+
+class Exchange:
+    __slots__ = (
+        *("_held", "_listener", "_queued", "_receive", "_send", "_task", "_unread"),
+        *("deadline", "headers", "interruption", "replying", "scope", "service", "started"),
+    )
+
+    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
+        self.service, self.scope, self._receive, self._send = service, scope, receive, send
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.started = monotonic()
+        self.deadline = self.started + service.settings.timeout
+        self.interruption: Exception | None = None
+        self.replying = self._queued = False
+        self._task = asyncio.current_task()
+        self._listener: asyncio.Task[None] | None = None
+        self._unread, self._held = True, 0
+
+    def hold(self, size: int) -> None:
+        """Takes bytes from the budget until this exchange is over."""
+        budget = self.service.budget
+        if budget.used + size > budget.limit:
+            raise budget.refusal(size, self._held)
+        budget.used += size
+        self._held += size
+
+    def close(self) -> None:
+        self.service.budget.used -= self._held
+        if self._listener:
+            self._listener.cancel()
+
+    async def body(self, is_json: bool) -> Body:
+        settings, budget = self.service.settings, self.service.budget
+        limit, flag = settings.max_body_bytes, "--max-body-bytes"
+        if is_json and settings.max_json_bytes < limit:
+            limit, flag = settings.max_json_bytes, "--max-json-bytes"
+        if (encoding := self.headers.get(b"content-encoding", b"identity")) != b"identity":
+            raise RequestError("unsupported_encoding", f"Content-Encoding {quoted(encoding.decode('latin-1'))}")
+        declared = int(self.headers.get(b"content-length", 0))
+        if declared > limit:
+            raise too_large("body", declared, flag, limit)
+        # Bytes are charged as they arrive, so that a stalled upload holds only what it has sent.
+        if budget.used + declared > budget.limit:
+            raise budget.refusal(declared, 0)
+        chunk = await self._next_chunk()
+        if not self._unread and len(chunk) <= limit:
+            return chunk
+        # The system supplies these pages only as they are written.
+        buffer = np.empty(declared, np.uint8).data if declared else bytearray()
+        size = 0
+        while True:
+            if size + len(chunk) > limit:
+                raise too_large("body", size + len(chunk), flag, limit)
+            buffer[size : size + len(chunk)] = chunk
+            size += len(chunk)
+            if not self._unread:
+                return memoryview(buffer)[:size]
+            chunk = await self._next_chunk()
+
+    async def _next_chunk(self) -> bytes:
+        message = await self._receive()
+        if message["type"] != "http.request":
+            raise CallerLeftError
+        self._unread = message.get("more_body", False)
+        chunk: bytes = message.get("body", b"")
+        self.hold(len(chunk))
+        return chunk
+
+    def run(self, job: Job) -> asyncio.Future[None]:
+        self._queued = True
+        return self.service.dispatcher.submit(job)
+
+    async def reply(self, status: int, headers: Headers, chunks: Sequence[Body]) -> None:
+        self.replying = True
+        size, send = sum(map(len, chunks)), self._send
+        headers.append((b"content-length", b"%d" % size))
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        if size <= _SMALL_REPLY and not self._unread:
+            return await send({"type": "http.response.body", "body": b"".join(chunks)})
+        for chunk in chunks:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        if self._unread:
+            await self._drain()
+        # This waits until the socket has taken the rest, so a slow reader's reply stays on the budget.
+        await send({"type": "http.response.body"})
+
+    async def refuse(self, error: RequestError) -> None:
+        status, headers, body = error_reply(error)
+        await self.reply(status, headers, (body,))
+
+    async def _drain(self) -> None:
+        """Many clients write their whole body before they read. Closing on them would hide the reply."""
+        self.service.budget.used -= self._held
+        self._held = 0
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                while (await self._receive()).get("more_body"):
+                    pass
+
+    def inspect(self, now: float) -> None:
+        if self.replying or self.interruption:
+            return
+        if now > self.deadline:
+            self._interrupt(too_late())
+        elif self._queued and not self._listener and now - self.started > _TICK_SECONDS:
+            self._listener = asyncio.create_task(self._listen())
+
+    async def _listen(self) -> None:
+        await self._receive()  # After the body, the only message left is that the caller has gone.
+        if not self.replying and not self.interruption:
+            self._interrupt(CallerLeftError())
+
+    def _interrupt(self, reason: Exception) -> None:
+        assert self._task is not None
+        self.interruption = reason
+        self._task.cancel()
+
+
+class Watchdog:
+    """Finds passed deadlines and callers who have left. One timer serves all, so a quick request pays for none."""
+
+    def __init__(self) -> None:
+        self.exchanges: set[Exchange] = set()
+        self._ticking = False
+
+    def add(self, exchange: Exchange) -> None:
+        self.exchanges.add(exchange)
+        if not self._ticking:
+            self._ticking = True
+            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        now = monotonic()
+        for exchange in self.exchanges:
+            exchange.inspect(now)
+        self._ticking = bool(self.exchanges)
+        if self._ticking:
+            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)

@@ -1,0 +1,87 @@
+"""OpenAPI entries for the routes that bypass FastAPI, with examples that run on a model now loaded."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from starlette.routing import compile_path
+
+from ..service import Service
+from .codecs import CODECS
+from .gateway import LeanRoute
+from .options import Options
+from .status import STATUSES
+
+Schema = dict[str, Any]
+
+_VECTOR: Schema = {"type": "array", "items": {"type": "number"}}
+_SEQUENCE: Schema = {"type": "array", "items": _VECTOR}
+_EMBEDDINGS: Schema = {
+    "type": "object",
+    "required": ["embeddings"],
+    "additionalProperties": False,
+    "properties": {"embeddings": {"anyOf": [_VECTOR, _SEQUENCE, {"type": "array", "items": _SEQUENCE}]}},
+}
+TENSOR: Schema = {media.decode(): {"schema": {"type": "string", "format": "binary"}} for media in CODECS} | {
+    "application/json": {"schema": _EMBEDDINGS}
+}
+ERRORS: Schema = {
+    str(status): {
+        "description": ", ".join(code for code in STATUSES if STATUSES[code] == status),
+        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}},
+    }
+    for status in STATUSES.values()
+}
+
+
+def operation(summary: str, options: type[Options] | None, body: Schema, reply: Schema) -> Schema:
+    parameters = []
+    for name, field in options.model_json_schema()["properties"].items() if options else ():
+        schema = field["anyOf"][0] if "anyOf" in field else field
+        parameters.append(
+            {"name": name, "in": "query", "description": field["description"], "schema": schema, "explode": False}
+        )
+    return {
+        "summary": summary,
+        "parameters": parameters,
+        "requestBody": {"required": True, "content": body},
+        "responses": {"200": {"description": "The result", "content": reply}, **ERRORS},
+    }
+
+
+def document(app: FastAPI, routes: Sequence[LeanRoute], service: Service) -> Schema:
+    spec = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
+    paths: Schema = {}
+    for route in routes:
+        names = compile_path(route.path)[2]
+        in_path = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
+        entry = route.operation | {"parameters": in_path + route.operation["parameters"]}
+        paths[route.path] = {"post": entry}
+    spec["paths"] = paths | spec["paths"]
+    for path, methods in spec["paths"].items():
+        values, body = _example(service, needs_layer="{layer}" in path)
+        for entry in methods.values():
+            entry["parameters"] = [
+                parameter | {"example": values[parameter["name"]]} if parameter["name"] in values else parameter
+                for parameter in entry.get("parameters", [])
+            ]
+            if body and entry.get("requestBody", {}).get("content") is TENSOR:
+                example = {"application/json": {"schema": _EMBEDDINGS, "example": {"embeddings": body}}}
+                entry["requestBody"] = {"required": True, "content": example | TENSOR | example}
+    return spec
+
+
+def _example(service: Service, needs_layer: bool) -> tuple[Schema, list[list[int]]]:
+    """Path parameters and rows for the loaded model that makes the shortest example."""
+    choices = [
+        (model.manifest.min_length * layer.spec.d_in, name, layer.spec, model.manifest.min_length)
+        for name, model in (service.repository.models if service.state == "ready" else {}).items()
+        for layer in list(model.layers.values())[:1]
+        if needs_layer or model.whole
+    ]
+    if not choices:
+        return {}, []
+    _, name, spec, length = min(choices, key=lambda choice: choice[0])
+    row = [int(channel < 2) for channel in range(spec.d_in)]
+    return {"model": name, "layer": spec.name}, [row] * length

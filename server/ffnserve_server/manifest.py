@@ -1,0 +1,133 @@
+"""The model folder's format. Every released version of it must keep opening: see docs/format.md."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_validator
+
+from .errors import LoadError, quoted
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+FILE_PATTERN = r"^[0-9a-f]{32}\.(onnx|safetensors|npy|json)$"
+# Graph nodes whose names start so only work out shapes, and may stay on the CPU.
+SHAPE_NODE = "shape/"
+
+File = Annotated[str, Field(pattern=FILE_PATTERN)]
+Kind = Literal["position_wise", "sequence"]
+Part = Literal["block", "mlp"]
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
+
+
+class Stage(BaseModel):
+    """A graph from `x` to `y`. It may also take `skip`, the layer's own input, and `mask`, true for real tokens."""
+
+    graph: File
+    weights: File | None = None
+
+
+class Reference(BaseModel):
+    """An input, and the last rows of what PyTorch made of it in fp32."""
+
+    input: File
+    outputs: dict[Part, File]
+
+
+class Layer(BaseModel):
+    name: str = Field(pattern=r"^([a-z]+\.)?[0-9]+$")
+    d_in: PositiveInt
+    d_out: PositiveInt
+    d_hidden: PositiveInt | None
+    stages: dict[str, Stage]
+    parts: dict[Part, list[str]]
+    reference: Reference
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        for part, stages in self.parts.items():
+            if not stages or not set(stages) <= set(self.stages) or part not in self.reference.outputs:
+                raise ValueError(f"part {part} lacks a stage or its reference")
+        return self
+
+    def files(self) -> set[str]:
+        names = [name for stage in self.stages.values() for name in (stage.graph, stage.weights) if name]
+        return {*names, self.reference.input, *self.reference.outputs.values()}
+
+
+class MeasuredError(BaseModel):
+    """Relative error of a row against PyTorch in fp32, on random inputs."""
+
+    max: float
+    median: float
+    verified_on: str
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    kind: Kind
+    precision: Precision
+    fingerprint: str = Field(pattern=r"^[0-9a-f]{32}$")
+    source: str
+    source_digests: dict[str, str] = {}
+    source_layers: PositiveInt
+    min_length: PositiveInt = 1
+    max_length: PositiveInt | None = None
+    measured_error: MeasuredError
+    layers: list[Layer] = Field(min_length=1)
+
+    def files(self) -> set[str]:
+        return {name for layer in self.layers for name in layer.files()}
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        fields = json.loads((folder / MANIFEST).read_bytes())
+        if fields["format_version"] <= FORMAT_VERSION:
+            return Manifest.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise LoadError(f"{MANIFEST} is not valid at {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise LoadError(f"{MANIFEST} cannot be read: {type(error).__name__}: {error}") from error
+    raise LoadError(
+        f"it has format version {fields['format_version']}, and this release reads up to {FORMAT_VERSION}; "
+        "upgrade ffnserve"
+    )
+
+
+def content_name(path: Path) -> str:
+    """The name that this file has in a model folder."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32] + path.suffix
+
+
+def select_layers(names: Sequence[str], selection: str | None) -> list[str]:
+    """Those of `names` that a selection such as `0,3-5` or `encoder.0-5` picks."""
+    if selection is None:
+        return list(names)
+    chosen = set()
+    for item in selection.split(","):
+        match = re.fullmatch(r"([a-z]+\.|)([0-9]{1,9})(?:-(?:\1)?([0-9]{1,9}))?", "".join(item.split()))
+        if not match or int(match[3] or match[2]) < int(match[2]):
+            raise LoadError(f"{quoted(item)} is not a layer or a range; write them as 0,3-5 or encoder.0-5")
+        for number in range(int(match[2]), int(match[3] or match[2]) + 1):
+            if (name := f"{match[1]}{number}") not in names:
+                raise LoadError(f"there is no layer {name}; the layers are {describe_layers(names)}")
+            chosen.add(name)
+    return [name for name in names if name in chosen]
+
+
+def describe_layers(names: Sequence[str]) -> str:
+    """The shortest selection that picks `names`."""
+    runs: list[tuple[str, int, int]] = []
+    for name in names:
+        stack, dot, number = name.rpartition(".")
+        if runs and runs[-1][0] == stack + dot and runs[-1][2] + 1 == int(number):
+            runs[-1] = (*runs[-1][:2], int(number))
+        else:
+            runs.append((stack + dot, int(number), int(number)))
+    return ",".join(f"{stack}{first}" + (f"-{last}" if last > first else "") for stack, first, last in runs)

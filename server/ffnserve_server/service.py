@@ -1,0 +1,89 @@
+"""One worker's models, device and byte budget, from start-up to shut-down. It knows nothing of HTTP."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from .dispatcher import Dispatcher
+from .engine import available_threads, open_device
+from .errors import LoadError, RequestError, too_large
+from .model import Model
+from .repository import Repository
+from .settings import Settings
+
+log = logging.getLogger("ffnserve")
+T = TypeVar("T")
+
+# Turns the sources as the user gave them into models and repositories on disk.
+Resolver = Callable[[Settings], Sequence[Path]]
+
+
+class Budget:
+    """Bytes held for requests, from their first byte in to their last byte out."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.used = limit, 0
+
+    def refusal(self, more: int, held: int) -> RequestError:
+        """For a request that holds `held` bytes, and for which there are not `more`."""
+        if held + more > self.limit:
+            return too_large("request, with its reply,", held + more, "--max-pending-bytes", self.limit)
+        return RequestError("overloaded", "the server is full; try again shortly")
+
+
+class Service:
+    repository: Repository
+    dispatcher: Dispatcher
+
+    def __init__(self, settings: Settings, resolve: Resolver) -> None:
+        self.settings, self._resolve = settings, resolve
+        self.state: Literal["loading", "ready", "draining"] = "loading"
+        self.budget = Budget(settings.max_pending_bytes)
+
+    async def start(self, on_death: Callable[[str], None]) -> None:
+        settings = self.settings
+        threads = settings.threads or available_threads()
+        device = await _in_background(
+            lambda: open_device(settings.device, threads, settings.tf32, settings.max_device_bytes)
+        )
+        sources = await _in_background(lambda: self._resolve(settings))
+        self.repository = Repository(sources, lambda folder: Model(folder, device, settings.layers))
+        await _in_background(self.repository.refresh)
+        if not self.repository.models:
+            reasons = [f"{name}: {reason}" for name, reason in self.repository.failures.items()]
+            raise LoadError("; ".join(reasons) or f"there is no model in {', '.join(map(str, sources))}")
+        self.batch_tokens = settings.max_batch_tokens or device.batch_tokens
+        self.dispatcher = Dispatcher(device, self.batch_tokens, on_death)
+        if self.state == "loading":
+            self.state = "ready"
+
+    def stop(self) -> None:
+        if hasattr(self, "dispatcher"):
+            self.dispatcher.close()
+
+    def check_ready(self) -> None:
+        if self.state != "ready":
+            raise RequestError(self.state, f"the server is {self.state}; try again shortly")
+
+    def model(self, name: str) -> Model:
+        self.check_ready()
+        return self.repository.get(name)
+
+
+async def _in_background(function: Callable[[], T]) -> T:
+    """Like asyncio.to_thread, but stopping the server does not wait for a download or a load to end."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="loader", daemon=True).start()
+    return await asyncio.wrap_future(future)

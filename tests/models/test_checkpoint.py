@@ -1,0 +1,88 @@
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from ffnserve_models.checkpoint import Checkpoint
+from ffnserve_models.files import CheckpointError, Files
+from tests.judges import observe
+from tests.support import computed, randomised, row_error
+
+SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2, "vocab_size": 50}
+
+
+def llama():
+    return randomised(transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, mlp_bias=True)))
+
+
+def assert_reads_as(folder, model):
+    checkpoint = Checkpoint(Files(str(folder)))
+    assert checkpoint.layers == ["0", "1", "2"]
+    for (layer, part), (x, y) in observe(model.float(), input_ids=torch.arange(9)[None]).items():
+        block = checkpoint.read(layer)
+        assert row_error(computed(block if part == "block" else block.mlp, x), y) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("shard_size", ["1GB", "2KB"])
+def test_every_float_type_reads_whole_or_in_shards(tmp_path, dtype, shard_size):
+    model = llama().to(dtype)
+    model.save_pretrained(tmp_path, max_shard_size=shard_size)
+    assert (tmp_path / "model.safetensors.index.json").exists() == (shard_size == "2KB")
+    assert_reads_as(tmp_path, model)
+
+
+def test_a_task_head_and_old_norm_names_are_understood(tmp_path):
+    model = randomised(transformers.BertForTokenClassification(transformers.BertConfig(**SIZES)))
+    model.save_pretrained(tmp_path)
+    tensors = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor.clone()
+        for name, tensor in load_file(tmp_path / "model.safetensors").items()
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_reads_as(tmp_path, model)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_by_a_windows_editor_reads(tmp_path, encoding):
+    (model := llama()).save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text(), encoding, newline="\r\n")
+    assert_reads_as(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("config", "phrase"),
+    [
+        ({"model_type": "mamba"}, "'mamba'.*gpt2.*llama"),
+        ({}, "model_type None"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "is quantised.*llama"),
+        ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts.*llama"),
+        ({"model_type": "llama", "hidden_act": "relu2"}, "activation 'relu2'"),
+    ],
+)
+def test_what_we_cannot_compute_is_refused_from_the_config_alone(tmp_path, config, phrase):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CheckpointError, match=phrase):
+        Checkpoint(Files(str(tmp_path)))
+
+
+def test_broken_files_are_named(tmp_path):
+    llama().save_pretrained(tmp_path)
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-10])
+    with pytest.raises(CheckpointError, match=r"model\.safetensors .* damaged or incomplete"):
+        Checkpoint(Files(str(tmp_path)))
+    weights.unlink()
+    with pytest.raises(CheckpointError, match=r"could not get model\.safetensors"):
+        Checkpoint(Files(str(tmp_path)))
+
+
+def test_an_index_cannot_point_outside_its_folder(tmp_path):
+    llama().save_pretrained(tmp_path, max_shard_size="2KB")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"model-0', '"../model-0'))
+    with pytest.raises(CheckpointError, match="outside its folder"):
+        Checkpoint(Files(str(tmp_path))).read("0")

@@ -1,0 +1,196 @@
+"""Servers on real sockets, and plain HTTP calls to them."""
+
+import io
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ffnserve_server.engine import Program
+from ffnserve_server.http.worker import Worker
+from ffnserve_server.service import Service
+from ffnserve_server.settings import Settings
+
+ROOT = Path(__file__).parent.parent
+FFNSERVE = str(Path(sys.executable).with_name("ffnserve"))
+JSON, NPY, RAW = "application/json", "application/x-npy", "application/octet-stream"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILGPT2 = "distilbert/distilgpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TEXT = "Michael Jordan plays the sport of basketball, and Michael Phelps won 23 gold medals in the pool."
+
+
+def rows(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, "float32")
+
+
+def npy(array):
+    stream = io.BytesIO()
+    np.save(stream, array)
+    return stream.getvalue()
+
+
+def computed(module, x):
+    with torch.no_grad():
+        return module(torch.tensor(x)).numpy()
+
+
+def row_error(actual, expected):
+    """The worst relative error of a row, each judged by its own size."""
+    actual, expected = np.asarray(actual, "float64"), np.asarray(expected, "float64")
+    assert actual.shape == expected.shape
+    return (np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+
+
+def randomised(module, seed=0):
+    """Fresh norms, biases and spatial weights are ones and zeros, which hide mistakes."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            scale = 0.5 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5
+            parameter.copy_(torch.randn(parameter.shape, generator=generator) * scale)
+    return module.eval()
+
+
+def until(condition, seconds=120):
+    end = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < end, "it never happened"
+        time.sleep(0.005)
+    return result
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: object
+    body: bytes
+
+    def json(self):
+        return json.loads(self.body)
+
+    def refused(self, status, code, *phrases):
+        assert self.status == status, self.body[:300]
+        assert self.headers["content-type"] == JSON
+        assert self.json()["code"] == code, self.body
+        assert all(phrase in self.json()["error"] for phrase in phrases), self.body
+
+
+class Address:
+    def __init__(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+
+    def request(self, method, path, body=None, headers=None):
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
+            connection.request(method, path, body, headers or {})
+            reply = connection.getresponse()
+            return Reply(reply.status, reply.headers, reply.read())
+
+    def get(self, path, **headers):
+        return self.request("GET", path, headers=headers)
+
+    def post(self, path, body, media_type=JSON, **headers):
+        body = json.dumps(body).encode() if isinstance(body, dict) else body
+        return self.request("POST", path, body, {"Content-Type": media_type, **headers})
+
+    def transform(self, model, x, layer=None, query=""):
+        where = model if layer is None else f"{model}/layers/{layer}"
+        reply = self.post(f"/v1/models/{where}/transform?{query}", npy(x), NPY)
+        assert reply.status == 200, reply.body
+        return np.load(io.BytesIO(reply.body))
+
+    def open(self, path, body, declared=None, media_type=RAW):
+        """A socket on which a request has been sent, and nothing read."""
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        size = len(body) if declared is None else declared
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: {media_type}\r\nContent-Length: {size}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        return connection
+
+
+@contextmanager
+def hosted(*sources, ready=True, resolve=None, **settings):
+    """A server on a thread of this process, so that a test can see its state."""
+    service = Service(Settings(**{"device": "cpu", "threads": 1} | settings), resolve or (lambda _: sources))
+    worker = Worker(service)
+    with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
+        server = Address(listener.getsockname()[1])
+        server.service, server.worker = service, worker
+        thread = threading.Thread(target=worker.run, args=([listener],))
+        thread.start()
+        try:
+            until(lambda: (service.state == "ready" if ready else worker.started) or not thread.is_alive())
+            if worker.failure:
+                raise worker.failure
+            yield server
+        finally:
+            worker.should_exit = True
+            thread.join()
+
+
+@contextmanager
+def served(*arguments, command=(FFNSERVE, "serve", "--port", "0"), env=None, cwd=None):
+    """The real command, in a process of its own."""
+    log = []
+    with subprocess.Popen(
+        [*command, *map(str, arguments)], stderr=subprocess.PIPE, text=True, env=os.environ | (env or {}), cwd=cwd
+    ) as process:
+        reader = threading.Thread(target=lambda: [log.append(line) for line in process.stderr])
+        reader.start()
+        try:
+            until(lambda: re.search(r'INFO ready|"ready"', "".join(log)) or not reader.is_alive(), 300)
+            assert reader.is_alive(), "".join(log)
+            server = Address(int(re.search(r"listening on https?://[\d.]+:(\d+)", "".join(log))[1]))
+            server.process, server.log = process, log
+            yield server
+        finally:
+            process.terminate()
+            reader.join()
+
+
+def command(*arguments, env=None, **options):
+    return subprocess.run(
+        [FFNSERVE, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), **options
+    )
+
+
+class Hold:
+    """Pauses the engine, and records the shape of each batch that reaches it."""
+
+    def __init__(self, monkeypatch):
+        self.batches, self.fail_on = [], None
+        self._permits, self._open = threading.Semaphore(0), False
+        run = Program.run
+
+        def held(program, x, *rest, **named):
+            self.batches.append(x.shape[:-1])
+            if not self._open:
+                assert self._permits.acquire(timeout=60)
+            if self.fail_on is not None and (x == self.fail_on).any():
+                raise RuntimeError("secret detail")
+            return run(program, x, *rest, **named)
+
+        monkeypatch.setattr("ffnserve_server.dispatcher.QUICK_SECONDS", 0)
+        monkeypatch.setattr(Program, "run", held)
+
+    def step(self):
+        self._permits.release()
+
+    def release(self):
+        self._open = True
+        self._permits.release()
+
+
+def queued(server):
+    """How many requests have been handed to the scheduler, and are not yet answered."""
+    return sum(exchange._queued for exchange in list(server.worker.gateway.watchdog.exchanges))
