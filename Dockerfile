@@ -19,7 +19,7 @@ RUN pip install --constraint requirements/pins.txt ".[cuda]"
 
 FROM cpu-packages AS export-packages
 RUN pip install --constraint requirements/pins.txt ".[cpu,export]" \
-  && python -P -m ffnserve.sources examples /examples && python -P -m ffnserve.sources examples /examples python -c "import pathlib, ffnserve_export.examples as e; e.export_examples(pathlib.Path('/examples'))"
+  && python -P -m ffnserve.sources examples /examples
 
 FROM base AS export
 COPY --from=export-packages /opt/venv /opt/venv

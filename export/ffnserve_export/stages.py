@@ -20,7 +20,7 @@ class Stage(nn.Module):
 
     def forward(self, *arguments: Any) -> Tensor:
         y: Tensor = getattr(self.owner, self.method)(*arguments)
-        return y
+        return y.clone() if y is arguments[0] else y  # One value cannot be named both x and y.
 
 
 @dataclass

@@ -110,7 +110,7 @@ def test_a_module_that_mixes_positions_is_refused(tmp_path, module):
         (Function(lambda inner, x: inner(x) + torch.rand(8)), {"d_in": 8}, "different answer each time"),
         (Function(lambda inner, x: inner(x) if x.sum() > -1e9 else x), {"d_in": 8}, "cannot export"),
         (Function(lambda inner, x: inner(x) + torch.onnx.is_in_onnx_export()), {"d_in": 8}, "differs from PyTorch"),
-        (Function(lambda inner, x: inner(x).view(*map(int, x.shape))), {"d_in": 8}, "other than the traced|cannot"),
+        (Function(lambda inner, x: torch.stack([*map(inner, x)])), {"d_in": 8}, "other than the traced|cannot"),
     ],
 )
 def test_a_failed_export_says_why_and_leaves_the_previous_model(tmp_path, repository, module, options, phrase):

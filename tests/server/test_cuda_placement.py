@@ -1,4 +1,4 @@
-"""The real onnxruntime-gpu wheel on stand-in libraries. Each test is a script, since that wheel needs its own process."""
+"""The real onnxruntime-gpu wheel on stand-in libraries. Each test is a script, as that wheel needs a process."""
 
 import os
 import subprocess

@@ -38,7 +38,7 @@ def parse(body: Body) -> Any:
             raise RequestError("non_finite_input", message) from None
         if reason.startswith("BIGINT"):
             raise RequestError("wrong_type", "an integer is too large for 64 bits; write it as a float") from None
-        raise RequestError("undecodable", f"the body is not valid JSON, or is cut off ({reason})") from None
+        raise RequestError("undecodable", f"the body is not valid JSON in UTF-8, or is cut off ({reason})") from None
 
 
 def numbers(array: Any) -> Array:
