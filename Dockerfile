@@ -19,7 +19,7 @@ RUN pip install --constraint requirements/pins.txt ".[cuda]"
 
 FROM cpu-packages AS export-packages
 RUN pip install --constraint requirements/pins.txt ".[cpu,export]" \
-  && python -P -m ffnserve.sources examples /examples
+  && python -P -m ffnserve_export.examples /examples
 
 FROM base AS export
 COPY --from=export-packages /opt/venv /opt/venv

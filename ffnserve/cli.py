@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -77,6 +78,10 @@ def _export(parser: _Parser, arguments: list[str]) -> None:
 _COMMANDS: dict[str, Callable[[_Parser, list[str]], None]] = {"serve": _serve, "export": _export}
 
 
+def show_warnings_plainly() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"\rwarning: {message}\n"
+
+
 def main() -> None:
     parser = _Parser(
         prog="ffnserve",
@@ -88,6 +93,7 @@ def main() -> None:
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see COMMAND --help")
     name = parser.parse_args(sys.argv[1:2]).command
     run = _COMMANDS[name]
+    show_warnings_plainly()
     try:
         run(_Parser(prog=f"ffnserve {name}", description=run.__doc__, allow_abbrev=False), sys.argv[2:])
     except (ValueError, OSError, MissingExtraError) as error:

@@ -21,7 +21,8 @@ from ffnserve_server.settings import Settings
 
 from .extras import require
 
-_EXAMPLES = ("facts", "transformer-base")
+_EXAMPLES = ("facts", "gmlp", "transformer-base")
+_CONFIGS = ("config.json", "modules.json")
 
 
 def resolve(settings: Settings) -> list[Path]:
@@ -36,7 +37,7 @@ def resolve(settings: Settings) -> list[Path]:
 
 def _resolve(source: str, settings: Settings) -> Path:
     path = Path(source).expanduser()
-    if path.is_dir() and (model_folders(path) or not (path / "config.json").exists()):
+    if path.is_dir() and (model_folders(path) or not any((path / name).exists() for name in _CONFIGS)):
         return path
     if not path.exists() and source.startswith((".", "/", "~")):
         raise LoadError(f"there is no folder {source}")
@@ -84,6 +85,9 @@ def _export(job: str, source: str, layers: str = "", precision: str = "") -> Pat
 if __name__ == "__main__":
     import threading
 
+    from .cli import show_warnings_plainly
+
+    show_warnings_plainly()
     threading.Thread(target=lambda: os.read(0, 1) or os._exit(1), daemon=True).start()
     try:
         print(_export(*sys.argv[1:]))

@@ -1,15 +1,17 @@
 import functools
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from torch import nn
 
 from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_models import Block, FeedForward
+from ffnserve_models import GMLP, Block, FeedForward
 from ffnserve_models.files import Files
-from tests.support import Hold, hosted, randomised
+from tests.support import Hold, hosted, randomised, rows, until
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -35,15 +37,29 @@ def modules():
     return {
         "block": randomised(Block(FeedForward(8, 32, "swiglu"), "rms")),
         "narrow": randomised(FeedForward(8, 16, d_out=3)),
+        "amlp": randomised(GMLP(8, 16, 12, depth=2, attention_dim=4)),
+        "own": randomised(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 40), nn.GELU(), nn.Linear(40, 8))),
     }
 
 
 @pytest.fixture(scope="session")
-def repository(modules, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("repository")
-    for name, module in modules.items():
-        export(module, folder / name)
-    return folder
+def lowered(modules, tmp_path_factory):
+    """A repository of the modules in a given precision."""
+
+    @functools.cache
+    def lowered(precision):
+        folder = tmp_path_factory.mktemp(precision)
+        for name, module in modules.items():
+            if precision == "fp32" or name != "narrow":
+                export(module, folder / name, d_in=8, precision=precision)
+        return folder
+
+    return lowered
+
+
+@pytest.fixture(scope="session")
+def repository(lowered):
+    return lowered("fp32")
 
 
 @pytest.fixture(scope="module")
@@ -72,3 +88,18 @@ def held(repository, monkeypatch):
         server.hold = Hold(monkeypatch)
         yield server
         server.hold.release()
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(128) as pool:
+        yield pool
+
+
+@pytest.fixture
+def busy(held, pool):
+    """The engine is inside a first batch, so whatever comes next must queue."""
+    pool.submit(held.transform, "narrow", rows(1, 8))
+    until(lambda: held.hold.batches)
+    yield held
+    held.hold.release()

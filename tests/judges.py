@@ -3,20 +3,75 @@
 from collections import defaultdict
 
 import torch
+import transformers
 
 # model_type: (stacks, where the block starts, where the MLP starts, where the MLP ends); "" is the layer itself.
 LLAMA = ({"": "layers"}, "post_attention_layernorm", "mlp", "mlp")
 BERT = ({"": "encoder.layer"}, "intermediate", "intermediate", "output.dense")
+GEMMA2 = ({"": "layers"}, "pre_feedforward_layernorm", "mlp", "mlp")
+TWO_STACKS = {"encoder": "encoder.layers", "decoder": "decoder.layers"}
 JUDGES = {
     "gpt2": ({"": "h"}, "ln_2", "mlp", "mlp"),
-    "bert": BERT,
-    "llama": LLAMA,
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "mpnet"), BERT),
+    "distilbert": ({"": "transformer.layer"}, "ffn", "ffn", "ffn"),
+    "modernbert": ({"": "layers"}, "mlp_norm", "mlp", "mlp"),
+    "t5": ({"encoder": "encoder.block", "decoder": "decoder.block"}, "layer_norm", "DenseReluDense", "DenseReluDense"),
+    "bart": (TWO_STACKS, "fc1", "fc1", "fc2"),
+    "whisper": (TWO_STACKS, "final_layer_norm", "fc1", "fc2"),
+    "opt": ({"": "decoder.layers"}, "final_layer_norm", "fc1", "fc2"),
+    "vit": ({"": "layers"}, "layernorm_after", "mlp", "mlp"),
+    "dinov2": ({"": "encoder.layer"}, "norm2", "mlp", "mlp"),
+    "clip": (
+        {"text": "text_model.encoder.layers", "vision": "vision_model.encoder.layers"},
+        "layer_norm2",
+        "mlp",
+        "mlp",
+    ),
+    **dict.fromkeys(("gpt_neox", "llama", "mistral", "qwen2", "qwen3", "phi3", "gemma"), LLAMA),
+    "olmo2": ({"": "layers"}, "mlp", "mlp", "mlp"),
+    **dict.fromkeys(("gemma2", "gemma3_text"), GEMMA2),
+    "gemma3": ({"": "language_model.layers"}, *GEMMA2[1:]),
 }
+# Each config takes those of these that it knows.
+SIZES = (
+    dict.fromkeys(("hidden_size", "word_embed_proj_dim"), 16)
+    | dict.fromkeys(("intermediate_size", "hidden_dim", "d_ff", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim"), 24)
+    | dict.fromkeys(("num_hidden_layers", "decoder_layers", "num_decoder_layers"), 3)
+    | dict.fromkeys(("num_attention_heads", "num_key_value_heads", "decoder_attention_heads"), 2)
+    | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 1)
+    | {"vocab_size": 50, "image_size": 32, "patch_size": 16, "max_source_positions": 8, "use_parallel_residual": False}
+)
+
+
+def small_config(model_type, **settings):
+    def known(config):
+        return {key: value for key, value in SIZES.items() if hasattr(config, key)}
+
+    default = transformers.AutoConfig.for_model(model_type)
+    towers = {
+        name: known(getattr(default, name)) for name in ("text_config", "vision_config") if hasattr(default, name)
+    }
+    return transformers.AutoConfig.for_model(model_type, **(towers or known(default)) | settings)
+
+
+def sample_inputs(model):
+    config, tokens = model.config, torch.arange(2, 11)[None]
+    side = getattr(getattr(config, "vision_config", config), "image_size", 0)
+    inputs = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}
+    if config.model_type in ("vit", "dinov2", "clip"):
+        inputs["pixel_values"] = torch.randn(1, 3, side, side)
+    if config.model_type == "whisper":
+        inputs["input_features"] = torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions)
+    elif config.model_type not in ("vit", "dinov2"):
+        inputs["input_ids"] = tokens
+    return inputs
 
 
 def observe(model, **inputs):
     """{(layer, part): (input, output)}, from one ordinary forward pass."""
     stacks, block_start, mlp_start, mlp_end = JUDGES[model.config.model_type]
+    if getattr(model.config, "do_layer_norm_before", None) is False:
+        block_start = mlp_start
     seen, hooks = defaultdict(lambda: [None, None]), []
 
     def watch(module, key, side):
@@ -30,6 +85,7 @@ def observe(model, **inputs):
     for stack, path in stacks.items():
         for number, layer in enumerate(model.base_model.get_submodule(path)):
             name = f"{stack}.{number}".lstrip(".")
+            layer = layer.layer[-1] if model.config.model_type == "t5" else layer
             watch(layer.get_submodule(block_start), (name, "block"), 0)
             watch(layer, (name, "block"), 1)
             watch(layer.get_submodule(mlp_start), (name, "mlp"), 0)

@@ -58,7 +58,7 @@ def randomised(module, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in module.parameters():
-            scale = 0.5 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5
+            scale = 0.5 if parameter.ndim < 2 else parameter.shape[-1] ** -0.5
             parameter.copy_(torch.randn(parameter.shape, generator=generator) * scale)
     return module.eval()
 

@@ -1,10 +1,11 @@
 """The built-in examples. They need no download."""
 
+import sys
 from pathlib import Path
 
 import torch
 
-from ffnserve_models import Block, FeedForward
+from ffnserve_models import GMLP, Block, FeedForward
 from ffnserve_server.manifest import MANIFEST
 
 from .exporter import export_module
@@ -27,7 +28,16 @@ def transformer_base() -> FeedForward:
     return FeedForward(d_model=512, d_ff=2048, activation="relu")
 
 
+def gmlp() -> GMLP:
+    stack = GMLP(d_model=16, d_ff=64, seq_len=16, depth=2, causal=True, toeplitz=True)
+    for name, weight in stack.named_parameters():
+        if name.endswith("unit.weight"):
+            torch.nn.init.normal_(weight, std=0.25)  # Fresh ones barely mix tokens.
+    return stack
+
+
 EXAMPLES = {
+    "gmlp": (gmlp, "built-in example: a causal gMLP with seeded random weights, not trained"),
     "facts": (facts, "built-in example: hand-wired over the directions michael, jordan, phelps, basketball"),
     "transformer-base": (transformer_base, "built-in example: seeded random weights, not trained"),
 }
@@ -40,3 +50,7 @@ def export_examples(repository: Path) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             export_module(build(), repository / name, source)
+
+
+if __name__ == "__main__":
+    export_examples(Path(sys.argv[1]))

@@ -14,18 +14,21 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from ffnserve_models import Block, FeedForward
-from ffnserve_models.checkpoint import Checkpoint
+from ffnserve_models import GMLP, Block, FeedForward
 from ffnserve_models.files import Files
+from ffnserve_models.readers import reader_for
 from ffnserve_server.engine import LoadedLayer, available_threads, open_device
 from ffnserve_server.manifest import FORMAT_VERSION, Layer, Manifest, MeasuredError, Precision, select_layers
 
 from .errors import ExportError
 from .folder import Folder
 from .foreign import plan_fixed_length, plan_position_wise
-from .stages import Plan, plan_feed_forward
+from .overflow import warn_of_overflow
+from .precision import lowered
+from .stages import Plan, plan_feed_forward, plan_gmlp
 from .tracing import Tracer
 from .verify import measure, store_reference
+from .widening import widened
 
 
 def export(
@@ -73,7 +76,7 @@ def export_checkpoint(
     files: Files, path: Path, layers: str | None = None, precision: Precision = "fp32", force: bool = False
 ) -> Manifest:
     with torch.no_grad(), Folder(path, force) as folder:
-        checkpoint = Checkpoint(files)
+        checkpoint = reader_for(files)
         chosen = select_layers(checkpoint.layers, layers)
         with tqdm(chosen, desc="exporting", unit="layer") as names:
             fields = _write_layers(folder, ((name, _plans(checkpoint.read(name))[0]) for name in names), precision)
@@ -97,6 +100,8 @@ def _plans(module: nn.Module, d_in: int | None = None, seq_len: int | None = Non
     mlp = module.mlp if isinstance(module, Block) and type(module).forward is Block.forward else module
     if isinstance(module, Block | FeedForward) and type(mlp).forward is FeedForward.forward and seq_len is None:
         plans = [plan_feed_forward(module)]
+    elif isinstance(module, GMLP) and type(module).forward is GMLP.forward and seq_len in (None, module.seq_len):
+        plans = plan_gmlp(module)
     elif d_in is None:
         raise ExportError(f"pass d_in, the width of the input that this {type(module).__name__} takes")
     else:
@@ -110,7 +115,8 @@ def _write_layers(folder: Folder, plans: Iterable[tuple[str, Plan]], precision: 
     """Stores and verifies each layer, and returns the manifest's fields that follow from them."""
     if precision not in get_args(Precision):
         raise ExportError(f"precision is {precision!r}; choose from {', '.join(get_args(Precision))}")
-    tracer, device = Tracer(folder), open_device("cpu", available_threads())
+    tracer, device = Tracer(folder), open_device("auto" if precision == "bf16" else "cpu", available_threads())
+    widen = precision not in device.precisions
     layers, errors = [], []
     for name, plan in plans:
         layer = Layer(
@@ -118,16 +124,20 @@ def _write_layers(folder: Folder, plans: Iterable[tuple[str, Plan]], precision: 
             d_in=plan.d_in,
             d_out=plan.d_out,
             d_hidden=plan.d_hidden,
-            stages={key: tracer.store(stage, plan) for key, stage in plan.stages.items()},
+            stages={key: tracer.store(stage, plan) for key, stage in lowered(plan, precision).stages.items()},
             parts=plan.parts,
             reference=store_reference(plan, folder),
         )
-        errors.append(measure(plan, LoadedLayer(device, folder.path, layer, plan.kind), precision))
+        if precision == "fp16":
+            warn_of_overflow(name, plan)
+        runnable = widened(layer, folder) if widen else layer
+        errors.append(measure(plan, LoadedLayer(device, folder.path, runnable, plan.kind), precision))
         layers.append(layer)
         shape = {"kind": plan.kind, "min_length": plan.min_length, "max_length": plan.max_length}
         del plan  # before the next layer is read
     every = np.concatenate(errors)
-    error = MeasuredError(max=float(every.max()), median=float(np.median(every)), verified_on=device.name)
+    where = f"{device.name}, widened to fp32" if widen else device.name
+    error = MeasuredError(max=float(every.max()), median=float(np.median(every)), verified_on=where)
     return {"layers": layers, "precision": precision, "measured_error": error, **shape}
 
 

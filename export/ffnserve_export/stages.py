@@ -1,22 +1,23 @@
 """Cuts a module into the stages that are stored, and says which of them make up each part."""
 
-from collections.abc import Callable
+import copy
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ffnserve_models import Block, FeedForward
+from ffnserve_models import GMLP, Block, FeedForward, SpatialGatingUnit
 from ffnserve_server.manifest import Kind, Part
 
 
 class Stage(nn.Module):
     """One method of a module, as a module of its own that can be traced."""
 
-    def __init__(self, owner: nn.Module, method: str, inputs: dict[str, int]) -> None:
-        """`inputs` has the name and width of each argument, `x` first."""
+    def __init__(self, owner: nn.Module, method: str, inputs: dict[str, int], dtype: torch.dtype | None = None) -> None:
+        """`inputs` has the name and width of each argument, `x` first. They are float32 unless `dtype` is given."""
         super().__init__()
-        self.owner, self.method, self.inputs = owner, method, inputs
+        self.owner, self.method, self.inputs, self.dtype = owner, method, inputs, dtype
 
     def forward(self, *arguments: Any) -> Tensor:
         y: Tensor = getattr(self.owner, self.method)(*arguments)
@@ -29,7 +30,7 @@ class Plan:
 
     stages: dict[str, Stage]
     parts: dict[Part, list[str]]
-    references: dict[Part, Callable[[Tensor], Tensor]]  # what each part must compute
+    references: dict[Part, nn.Module]  # what each part must compute
     d_in: int
     d_out: int
     d_hidden: int | None = None
@@ -51,3 +52,31 @@ def plan_feed_forward(module: FeedForward | Block) -> Plan:
             stages["post"] = Stage(module, "_after", {"x": mlp.d_out, "skip": mlp.d_model})
     parts: dict[Part, list[str]] = {"block": list(stages), "mlp": ["up", "down"]}
     return Plan(stages, parts, {"block": module, "mlp": mlp}, mlp.d_model, mlp.d_out, mlp.d_ff)
+
+
+def plan_gmlp(stack: GMLP) -> list[Plan]:
+    width, longest = stack.d_model, stack.seq_len
+    shortest, inputs = (longest, {"x": width}) if stack.fixed_length else (1, {"x": width, "mask": 1})
+    return [
+        Plan(
+            {"whole": Stage(_with_plain_matrix(block), "forward", inputs)},
+            {"block": ["whole"]},
+            {"block": block},
+            width,
+            width,
+            None,
+            shortest,
+            longest,
+        )
+        for block in stack.blocks
+    ]
+
+
+def _with_plain_matrix(block: nn.Module) -> nn.Module:
+    """Toeplitz and causal weights are laid out once here, and not for every batch. Other weights are shared."""
+    block = copy.deepcopy(block, {id(parameter): parameter for parameter in block.parameters()})
+    for unit in block.modules():
+        if isinstance(unit, SpatialGatingUnit):
+            unit.weight = nn.Parameter(unit._matrix(unit.seq_len))
+            unit.toeplitz = unit.causal = False
+    return block

@@ -67,7 +67,7 @@ def _trace(stage: Stage, plan: Plan) -> onnx.ModelProto:
     else:
         lead, axes = [2, min(plan.max_length, 5)], {0: "sequences", 1: "tokens"}
     examples = [
-        torch.ones(lead, dtype=torch.bool) if name == "mask" else torch.zeros(*lead, width)
+        torch.ones(lead, dtype=torch.bool) if name == "mask" else torch.zeros(*lead, width, dtype=stage.dtype)
         for name, width in stage.inputs.items()
     ]
     try:

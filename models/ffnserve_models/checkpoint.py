@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .families import ACTIVATION_NAMES, FAMILIES, Family, Projections, Stack
 from .feed_forward import GATED, Block, FeedForward
-from .files import CheckpointError, Files, Tensors
+from .files import CheckpointError, Files, Tensors, filled
 
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _OLD_NAMES = {"weight": "gamma", "bias": "beta"}
@@ -28,14 +28,16 @@ def family_of(config: dict[str, Any], label: str) -> Family:
     elif any(config.get(key) for key in _EXPERT_KEYS):
         problem = "is a mixture of experts"
     elif not isinstance(model_type, str) or model_type not in FAMILIES:
-        problem = f"has model_type {model_type!r}"
+        problem = f"has model_type {model_type or config.get('architecture')!r}"
     else:
         family = FAMILIES[model_type]
         for (key, value), changes in family.variants.items():
             if config.get(key) == value:
                 family = replace(family, **changes)  # type: ignore[arg-type]
         return family
-    raise CheckpointError(f"{label} {problem}; supported are dense, unquantised checkpoints of {', '.join(FAMILIES)}")
+    raise CheckpointError(
+        f"{label} {problem}; supported are dense, unquantised checkpoints of {', '.join(FAMILIES)}, and timm's gMLP"
+    )
 
 
 class Checkpoint:
@@ -61,7 +63,8 @@ class Checkpoint:
             activation = {inner: gated for gated, inner in GATED.items()}.get(activation, f"gated {activation}")
         for ours, theirs in (("input_norm", family.input_norm), ("output_norm", family.output_norm)):
             if theirs:
-                state[f"{ours}.weight"] = self.tensors[self._name(prefix + theirs, "weight")] + family.norm_offset
+                weight = self.tensors[self._name(prefix + theirs, "weight")] if family.affine else torch.ones(d_model)
+                state[f"{ours}.weight"] = weight + family.norm_offset
                 if family.norm == "layer":
                     bias = self._name(prefix + theirs, "bias")
                     state[f"{ours}.bias"] = self.tensors[bias] if bias in self.tensors else torch.zeros(d_model)
@@ -80,11 +83,14 @@ class Checkpoint:
     def _mlp_state(self, prefix: str, projections: Projections) -> dict[str, Tensor]:
         state = {}
         for ours, theirs in projections._asdict().items():
-            if theirs:
+            if theirs and (ours != "gate" or theirs != projections.up):
                 weight = self.tensors[f"{prefix}{theirs}.weight"]
                 state[f"{ours}_proj.weight"] = weight.T.contiguous() if self._family.transposed else weight
                 if f"{prefix}{theirs}.bias" in self.tensors:
                     state[f"{ours}_proj.bias"] = self.tensors[f"{prefix}{theirs}.bias"]
+        if projections.gate == projections.up:
+            for name in [name for name in state if name.startswith("up_")]:
+                state[name.replace("up_", "gate_")], state[name] = state[name].chunk(2)
         return state
 
     def _name(self, module: str, kind: str) -> str:
@@ -117,11 +123,3 @@ class Checkpoint:
                         f"{self.files.label} holds two models, at {other.prefix} and {place.prefix}; save them apart"
                     )
         return {f"{stack.name}.{number}".lstrip("."): found[number] for number in sorted(found)}
-
-
-def filled(module: nn.Module, state: dict[str, Tensor], label: str) -> nn.Module:
-    try:
-        module.load_state_dict(state, assign=True)
-    except RuntimeError as error:
-        raise CheckpointError(f"the tensors of {label} do not fit together: {error}") from error
-    return module.eval()

@@ -5,8 +5,8 @@ and olmo2 share names and compute different things.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 
 class Setting(NamedTuple):
@@ -41,6 +41,7 @@ class Family:
     norm: str = "layer"
     placement: str = "pre"
     transposed: bool = False  # matrices are [in, out]
+    affine: bool = True  # norms have weights
     norm_offset: float = 0.0  # added to the stored norm weights
     layer_scale: str | None = None
     activation_aliases: Mapping[str, str] = field(default_factory=dict)
@@ -85,9 +86,114 @@ LLAMA = Family(
     input_norm="post_attention_layernorm",
     norm="rms",
 )
+DISTILBERT = Family(
+    (Stack("transformer.layer.{}"),),
+    (Projections("ffn.lin1", "ffn.lin2"),),
+    Setting("activation", "gelu"),
+    Setting(None, 1e-12),
+    output_norm="output_layer_norm",
+    placement="post",
+)
+MODERNBERT = Family(
+    (Stack("layers.{}"),),
+    (Projections("mlp.Wi", "mlp.Wo", gate="mlp.Wi"),),
+    Setting("hidden_activation", "gelu"),
+    Setting("norm_eps", 1e-5),
+    input_norm="mlp_norm",
+)
+T5 = Family(
+    (Stack("encoder.block.{}.layer.1", "encoder"), Stack("decoder.block.{}.layer.2", "decoder")),
+    (
+        Projections("DenseReluDense.wi", "DenseReluDense.wo"),
+        Projections("DenseReluDense.wi_1", "DenseReluDense.wo", gate="DenseReluDense.wi_0"),
+    ),
+    Setting("feed_forward_proj", "relu"),
+    Setting("layer_norm_epsilon", 1e-6),
+    input_norm="layer_norm",
+    norm="rms",
+    activation_aliases={"gated-gelu": "gelu_new"} | {f"gated-{name}": name for name in ("relu", "silu", "gelu_new")},
+)
+WHISPER = Family(
+    (Stack("encoder.layers.{}", "encoder"), Stack("decoder.layers.{}", "decoder")),
+    (Projections("fc1", "fc2"),),
+    Setting("activation_function", "gelu"),
+    Setting(None, 1e-5),
+    input_norm="final_layer_norm",
+)
+_FINAL_NORM_LAST: dict[str, Any] = {"input_norm": None, "output_norm": "final_layer_norm", "placement": "post"}
+OPT = replace(
+    WHISPER,
+    stacks=(Stack("decoder.layers.{}"),),
+    activation=Setting("activation_function", "relu"),
+    variants={
+        ("do_layer_norm_before", False): _FINAL_NORM_LAST,
+        ("layer_norm_elementwise_affine", False): {"affine": False},
+    },
+)
+DINOV2 = Family(
+    (Stack("encoder.layer.{}"),),
+    (Projections("mlp.fc1", "mlp.fc2"), Projections("mlp.weights_in", "mlp.weights_out", gate="mlp.weights_in")),
+    Setting("hidden_act", "gelu"),
+    Setting("layer_norm_eps", 1e-6),
+    input_norm="norm2",
+    layer_scale="layer_scale2.lambda1",
+    variants={("use_swiglu_ffn", True): {"activation": Setting(None, "silu")}},
+)
+CLIP = Family(
+    (
+        Stack("text_model.encoder.layers.{}", "text", "text_config"),
+        Stack("vision_model.encoder.layers.{}", "vision", "vision_config"),
+    ),
+    (Projections("mlp.fc1", "mlp.fc2"),),
+    Setting("hidden_act", "quick_gelu"),
+    Setting("layer_norm_eps", 1e-5),
+    input_norm="layer_norm2",
+)
+GPT_NEOX = Family(
+    (Stack("layers.{}"),),
+    (Projections("mlp.dense_h_to_4h", "mlp.dense_4h_to_h"),),
+    Setting("hidden_act", "gelu"),
+    Setting("layer_norm_eps", 1e-5),
+    input_norm="post_attention_layernorm",
+)
+PHI3 = replace(
+    LLAMA,
+    projections=(Projections("mlp.gate_up_proj", "mlp.down_proj", gate="mlp.gate_up_proj"),),
+    eps=Setting("rms_norm_eps", 1e-5),
+)
+OLMO2 = replace(LLAMA, eps=PHI3.eps, input_norm=None, output_norm="post_feedforward_layernorm", placement="out")
+GEMMA = replace(
+    LLAMA,
+    activation=Setting("hidden_act", "gelu_pytorch_tanh"),
+    activation_aliases={"gelu": "gelu_pytorch_tanh"},  # The published configs name the wrong one.
+    norm_offset=1.0,
+)
+GEMMA2 = replace(
+    LLAMA,
+    activation=Setting("hidden_activation", "gelu_pytorch_tanh"),
+    input_norm="pre_feedforward_layernorm",
+    output_norm="post_feedforward_layernorm",
+    placement="sandwich",
+    norm_offset=1.0,
+)
 
 FAMILIES = {
     "gpt2": GPT2,
-    "bert": BERT,
-    "llama": LLAMA,
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "mpnet"), BERT),
+    "distilbert": DISTILBERT,
+    "modernbert": MODERNBERT,
+    "t5": T5,
+    "bart": replace(WHISPER, **_FINAL_NORM_LAST),
+    "whisper": WHISPER,
+    "opt": OPT,
+    "vit": replace(BERT, input_norm="layernorm_after", output_norm=None, placement="pre"),
+    "dinov2": DINOV2,
+    "clip": CLIP,
+    "gpt_neox": GPT_NEOX,
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), LLAMA),
+    "phi3": PHI3,
+    "olmo2": OLMO2,
+    "gemma": GEMMA,
+    **dict.fromkeys(("gemma2", "gemma3_text"), GEMMA2),
+    "gemma3": replace(GEMMA2, stacks=(Stack("layers.{}", config="text_config"),)),
 }

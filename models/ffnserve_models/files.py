@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ class Files:
         self._repo: str | None = None
         if Path(source).expanduser().is_dir():
             self.name = self.label = Path(os.path.abspath(self._folder)).name  # noqa: PTH100
+            if self.has("modules.json"):  # Older sentence-transformers folders keep the model one level down.
+                self._folder = next(self._folder.glob("0_*/config.json"), self._folder / "config.json").parent
         elif Path(source).expanduser().exists():
             raise CheckpointError(f"{source} is a file; give the checkpoint's folder, which has its config.json")
         else:
@@ -109,11 +112,27 @@ class Files:
             ) from error
 
 
-class Tensors:
-    """A checkpoint's weights by name. A file stays mapped only while one tensor is copied out of it."""
+class _Pickled:
+    """A file of torch.save, read as a safetensors file is."""
 
-    def __init__(self, files: Files, candidates: tuple[str, ...] = ("model.safetensors",)) -> None:
+    def __init__(self, files: Files, name: str) -> None:
+        path = files.get(name)
+        try:
+            state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+        except Exception as error:  # Unpickling fails in many ways.
+            raise CheckpointError(
+                f"{name} of {files.label} is damaged, or holds more than tensors and is not safe to load"
+            ) from error
+        self.keys, self.get_tensor = tensors.keys, tensors.__getitem__
+
+
+class Tensors:
+    """A checkpoint's weights by name. A safetensors file stays mapped only while one tensor is copied out of it."""
+
+    def __init__(self, files: Files, candidates: tuple[str, ...] = ("model.safetensors", "pytorch_model.bin")) -> None:
         self._files = files
+        self._unpickled = lru_cache(maxsize=2)(partial(_Pickled, files))  # A layer may span two shards.
         for name in candidates:
             if files.has(name):
                 with self._open(name) as file:
@@ -143,8 +162,19 @@ class Tensors:
 
     @contextmanager
     def _open(self, name: str) -> Iterator[Any]:
+        if name.endswith(".bin"):
+            yield self._unpickled(name)
+            return
         try:
             with safe_open(self._files.get(name), "pt") as file:
                 yield file
         except SafetensorError as error:
             raise CheckpointError(f"{name} of {self._files.label} is damaged or incomplete: {error}") from error
+
+
+def filled(module: torch.nn.Module, state: dict[str, torch.Tensor], label: str) -> torch.nn.Module:
+    try:
+        module.load_state_dict(state, assign=True)
+    except RuntimeError as error:
+        raise CheckpointError(f"the tensors of {label} do not fit together: {error}") from error
+    return module.eval()

@@ -16,6 +16,8 @@ MANIFEST = "manifest.json"
 FILE_PATTERN = r"^[0-9a-f]{32}\.(onnx|safetensors|npy|json)$"
 # Graph nodes whose names start so only work out shapes, and may stay on the CPU.
 SHAPE_NODE = "shape/"
+# An int8 weight is (byte - INT8_ZERO) times a scale, which INT8_BLOCK neighbours in a row share.
+INT8_BLOCK, INT8_ZERO = 32, 128
 
 File = Annotated[str, Field(pattern=FILE_PATTERN)]
 Kind = Literal["position_wise", "sequence"]

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from tests.judges import observe
+from tests.judges import observe, sample_inputs
 from tests.support import DISTILGPT2, MINILM, SMOL, TEXT, hosted, row_error
 
 
@@ -11,9 +11,26 @@ def test_every_layer_and_part_matches_transformers_on_real_text(exported, source
     model = AutoModel.from_pretrained(source, dtype=torch.float32)
     seen = observe(model, **AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt"))
     assert len(seen) == 2 * layers
-    with hosted(exported(source)) as server:
+    assert_served_as_seen(exported(source), seen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "source",
+    [
+        *("google-t5/t5-small", "google/flan-t5-small", "distilbert/distilbert-base-uncased"),
+        *("google-bert/bert-base-uncased", "openai/whisper-tiny", "facebook/dinov2-small"),
+    ],
+)
+def test_other_families_match_too(exported, source):
+    model = AutoModel.from_pretrained(source, dtype=torch.float32)
+    assert_served_as_seen(exported(source), observe(model, **sample_inputs(model)))
+
+
+def assert_served_as_seen(folder, seen):
+    with hosted(folder) as server:
         errors = {
             key: row_error(server.transform("real", x, key[0], f"part={key[1]}"), y) for key, (x, y) in seen.items()
         }
-    print(f"{source}: worst row {max(errors.values()):.1e}")
+    print(f"worst row {max(errors.values()):.1e}")
     assert max(errors.values()) < 1e-5, errors

@@ -7,14 +7,12 @@ from safetensors.torch import load_file, save_file
 
 from ffnserve_models.checkpoint import Checkpoint
 from ffnserve_models.files import CheckpointError, Files
-from tests.judges import observe
+from tests.judges import observe, small_config
 from tests.support import computed, randomised, row_error
-
-SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2, "vocab_size": 50}
 
 
 def llama():
-    return randomised(transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, mlp_bias=True)))
+    return randomised(transformers.LlamaForCausalLM(small_config("llama", mlp_bias=True)))
 
 
 def assert_reads_as(folder, model):
@@ -35,7 +33,7 @@ def test_every_float_type_reads_whole_or_in_shards(tmp_path, dtype, shard_size):
 
 
 def test_a_task_head_and_old_norm_names_are_understood(tmp_path):
-    model = randomised(transformers.BertForTokenClassification(transformers.BertConfig(**SIZES)))
+    model = randomised(transformers.BertForTokenClassification(small_config("bert")))
     model.save_pretrained(tmp_path)
     tensors = {
         name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor.clone()
@@ -86,3 +84,26 @@ def test_an_index_cannot_point_outside_its_folder(tmp_path):
     index.write_text(index.read_text().replace('"model-0', '"../model-0'))
     with pytest.raises(CheckpointError, match="outside its folder"):
         Checkpoint(Files(str(tmp_path))).read("0")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickled_checkpoint_reads_but_its_code_never_runs(tmp_path, zipped):
+    (model := llama()).config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    assert_reads_as(tmp_path, model)
+
+    class Code:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    torch.save({"x": Code()}, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    with pytest.raises(CheckpointError, match="not safe to load"):
+        Checkpoint(Files(str(tmp_path)))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("inner", ["", "0_Transformer"])
+def test_a_sentence_transformers_folder_reads(tmp_path, inner):
+    (model := llama()).save_pretrained(tmp_path / inner)
+    (tmp_path / "modules.json").write_text(json.dumps([{"idx": 0, "path": inner}]))
+    assert_reads_as(tmp_path, model)

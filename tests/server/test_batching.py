@@ -1,26 +1,8 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
-import pytest
 
 from tests.support import NPY, RAW, computed, npy, queued, row_error, rows, until
 
 PATH = "/v1/models/narrow/transform"
-
-
-@pytest.fixture
-def pool():
-    with ThreadPoolExecutor(128) as pool:
-        yield pool
-
-
-@pytest.fixture
-def busy(held, pool):
-    """The engine is inside a first batch, so whatever comes next must queue."""
-    pool.submit(held.transform, "narrow", rows(1, 8))
-    until(lambda: held.hold.batches)
-    yield held
-    held.hold.release()
 
 
 def test_mixed_requests_share_batches_and_each_gets_its_own_answer(busy, pool, modules):

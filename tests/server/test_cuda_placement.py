@@ -10,8 +10,10 @@ import pytest
 from torch import nn
 
 from ffnserve_export import export
+from ffnserve_models import GMLP, Block, FeedForward
+from ffnserve_models.feed_forward import ACTIVATIONS, GATED
 from tests.server import stand_in_cuda
-from tests.support import command, served
+from tests.support import command, randomised, served
 
 WHEEL = Path(sys.prefix, "gpu-wheel")
 pytestmark = pytest.mark.skipif(not WHEEL.exists(), reason="scripts/test fetches the GPU wheel on Linux x86_64 only")
@@ -59,11 +61,6 @@ def run(environment):
         return done.stdout + done.stderr
 
     return run
-
-
-def test_every_compute_node_is_placed_on_cuda(run, repository, exported):
-    folders = [*repository.iterdir(), exported("distilbert/distilgpt2")]
-    assert f"placed {len(folders)}" in run(RUN_EVERY_PART, *folders)
 
 
 def test_a_node_that_would_fall_back_to_the_cpu_is_refused(run, tmp_path):
@@ -121,3 +118,26 @@ def test_without_a_card_cuda_exits_and_auto_says_why(repository, wheel):
     with served(repository, env=env) as server:
         assert server.get("/v1/models/block").json()["device"] == "cpu"
         assert "using the CPU, because" in "".join(server.log)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8"])
+def test_every_block_in_every_precision_is_placed_on_cuda(run, lowered, tmp_path, precision):
+    blocks = [
+        Block(FeedForward(8, 32, "geglu_tanh"), "layer", "sandwich", layer_scale=1),
+        randomised(GMLP(8, 16, 6, gate="additive", causal=True, toeplitz=True, attention_dim=4)),
+        randomised(GMLP(8, 16, 6, fixed_length=True)),
+    ]
+    folders = [
+        export(block, tmp_path / str(number), d_in=8, precision=precision) for number, block in enumerate(blocks)
+    ]
+    folders += lowered(precision).iterdir()
+    assert f"placed {len(folders)}" in run(RUN_EVERY_PART, *folders)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8"])
+def test_every_activation_in_every_precision_is_placed_on_cuda(run, tmp_path, precision):
+    folders = [
+        export(FeedForward(8, 32, name), tmp_path / name, precision=precision) for name in (*ACTIVATIONS, *GATED)
+    ]
+    assert f"placed {len(folders)}" in run(RUN_EVERY_PART, *folders)

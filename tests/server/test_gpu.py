@@ -23,3 +23,17 @@ def test_fp32_matches_float64_for_concurrent_requests_of_any_size(tmp_path, acti
             outputs = pool.map(lambda x, part=part: server.transform("m", x, query=f"part={part}"), inputs)
             for x, y in zip(inputs, outputs, strict=True):
                 assert row_error(y, computed(module, x.astype("float64"))) < 1e-5
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 1e-2), ("bf16", 5e-2), ("int8", 1e-1)])
+def test_every_precision_matches_pytorch(lowered, modules, precision, tolerance):
+    with hosted(lowered(precision), device="cuda") as server:
+        for name in ("block", "amlp", "own"):
+            x = rows(40, 9, 8)
+            assert row_error(server.transform(name, x), computed(modules[name], x)) < tolerance
+
+
+def test_tf32_is_used_only_when_asked_for(tmp_path):
+    mlp, x = FeedForward(512, 2048), rows(300, 512)
+    with hosted(export(mlp, tmp_path / "m"), device="cuda", tf32=True) as server:
+        assert 1e-5 < row_error(server.transform("m", x), computed(mlp, x)) < 1e-2

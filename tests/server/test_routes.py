@@ -20,7 +20,7 @@ def test_models_describe_themselves(server):
 @pytest.mark.parametrize(
     ("path", "status", "code", "phrase"),
     [
-        ("nope/transform", 404, "unknown_model", '"nope"; the models are block'),
+        ("nope/transform", 404, "unknown_model", '"nope"; the models are amlp, block'),
         ("%2e%2e/transform", 404, "unknown_model", '".."'),
         ("a%0d%0ab/transform", 404, "unknown_model", r'"a\r\nb"'),
         ("block/layers/7/transform", 404, "unknown_layer", 'no layer "7"; its layers are 0'),

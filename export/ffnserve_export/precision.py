@@ -1,0 +1,94 @@
+"""Lower precisions. Only the MLP's own arithmetic is narrowed: what surrounds it stays in fp32."""
+
+import copy
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from ffnserve_models import FeedForward
+from ffnserve_models.gmlp import GMLPBlock
+from ffnserve_server.manifest import INT8_BLOCK, INT8_ZERO, Precision
+
+from .errors import ExportError
+from .stages import Plan, Stage
+
+HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Int8Linear(nn.Module):
+    """Traces to MatMulNBits, which scales each row of its input apart, so that requests cannot affect each other."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.d_out, self.d_in = linear.weight.shape
+        blocks = nn.functional.pad(linear.weight, (0, -self.d_in % INT8_BLOCK)).view(self.d_out, -1, INT8_BLOCK)
+        scales = blocks.abs().amax(-1).clamp_min(1e-30) / 127
+        self.weight = nn.Buffer((blocks / scales[..., None]).round_().add_(INT8_ZERO).to(torch.uint8))
+        self.scales, self.bias = nn.Buffer(scales), linear.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[..., d_in] -> [..., d_out]"""
+        # Without accuracy_level 4, which multiplies in int8, one row is many times slower than in fp32.
+        attributes = {"K": self.d_in, "N": self.d_out, "bits": 8, "block_size": INT8_BLOCK, "accuracy_level": 4}
+        y = torch.onnx.ops.symbolic(
+            "com.microsoft::MatMulNBits",
+            (x, self.weight, self.scales),
+            attributes,  # type: ignore[arg-type]
+            dtype=x.dtype,
+            shape=(*x.shape[:-1], self.d_out),
+            version=1,
+        )
+        return y if self.bias is None else y + self.bias
+
+    def extra_repr(self) -> str:
+        return f"d_in={self.d_in}"
+
+
+def lowered(plan: Plan, precision: Precision) -> Plan:
+    """The same plan, with its heavy stages in this precision. Its references are still the fp32 originals."""
+    if precision == "fp32":
+        return plan
+    stages = dict(plan.stages)
+    owner = stages["up" if "up" in stages else "whole"].owner
+    swaps = _swaps(owner, plan, precision)
+    # The memo makes the copy take our modules in place of the originals.
+    narrow = copy.deepcopy(owner, {id(old): new for old, new in swaps.items()})
+    for name, stage in plan.stages.items():
+        if name in ("up", "down", "whole"):
+            hidden_is_half = name == "down" and isinstance(owner, FeedForward) and precision in HALVES
+            stages[name] = Stage(narrow, stage.method, stage.inputs, HALVES[precision] if hidden_is_half else None)
+    return replace(plan, stages=stages)
+
+
+def _swaps(owner: nn.Module, plan: Plan, precision: Precision) -> dict[nn.Module, nn.Module]:
+    if precision in HALVES and isinstance(owner, GMLPBlock):
+        return {owner.mlp: _halved(owner.mlp, HALVES[precision], widen=True)}
+    linears = _called_linears(owner, plan)
+    if not linears:
+        raise ExportError(f"{precision} applies to nn.Linear layers, and this module calls none; export it in fp32")
+    if precision not in HALVES:
+        return {linear: Int8Linear(linear) for linear in linears}
+    inner = (owner.up_proj, owner.gate_proj) if isinstance(owner, FeedForward) else ()
+    return {linear: _halved(linear, HALVES[precision], widen=linear not in inner) for linear in linears}
+
+
+def _called_linears(owner: nn.Module, plan: Plan) -> list[nn.Linear]:
+    """A layer that is never called may still lend its weight to another, as in nn.MultiheadAttention."""
+    called: dict[nn.Linear, None] = {}
+    linears = [child for child in owner.modules() if type(child).forward is nn.Linear.forward]
+    hooks = [linear.register_forward_pre_hook(lambda linear, _: called.setdefault(linear)) for linear in linears]
+    try:
+        owner(torch.zeros(2, plan.d_in) if plan.max_length is None else torch.zeros(2, plan.min_length, plan.d_in))
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return list(called)
+
+
+def _halved(module: nn.Module, dtype: torch.dtype, widen: bool) -> nn.Module:
+    module = copy.deepcopy(module).to(dtype)
+    module.register_forward_pre_hook(lambda _, arguments: (arguments[0].to(dtype), *arguments[1:]))
+    if widen:
+        module.register_forward_hook(lambda _, __, y: y.float())
+    return module

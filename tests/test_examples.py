@@ -1,0 +1,15 @@
+import re
+import subprocess
+import sys
+
+from tests.support import ROOT
+
+
+def run(example):
+    return subprocess.check_output([sys.executable, ROOT / "examples" / example], text=True)
+
+
+def test_digits_are_classified_through_the_server_as_in_pytorch():
+    printed = run("digits.py")
+    assert float(re.search(r"right on ([\d.]+)%", printed)[1]) > 90
+    assert "\n0 predictions differ" in printed
