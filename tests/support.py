@@ -173,6 +173,7 @@ class Hold:
         run = Program.run
 
         def held(program, x, *rest, **named):
+            x = np.concatenate(x) if isinstance(x, list) else x
             self.batches.append(x.shape[:-1])
             if not self._open:
                 assert self._permits.acquire(timeout=60)

@@ -73,11 +73,7 @@ def _run(batch: Batch) -> Failures:
 
 
 def _run_joined(program: Program, inputs: list[Array]) -> tuple[Array, list[Array]]:
-    if len(inputs) == 1 and program.device.name == "cpu":
-        y = program.run(inputs[0])
-        return y, [y]
-    x = program.device.buffer((sum(map(len, inputs)), program.d_in))
-    y = program.run(np.concatenate(inputs, out=x))
+    y = program.run(inputs)
     stop = 0
     return y, [y[stop : (stop := stop + len(rows))] for rows in inputs]
 
@@ -88,5 +84,5 @@ def _run_padded(program: Program, inputs: list[Array]) -> tuple[Array, list[Arra
     for padded, rows in zip(x, inputs, strict=True):
         padded[: len(rows)] = rows
         padded[len(rows) :] = 0
-    y = program.run(x, np.arange(max(lengths)) < np.array(lengths)[:, None])
+    y = program.run(x, mask=np.arange(max(lengths)) < np.array(lengths)[:, None])
     return y, [padded[:length] for padded, length in zip(y, lengths, strict=True)]

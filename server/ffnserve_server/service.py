@@ -1,6 +1,7 @@
 """One worker's models, device and byte budget, from start-up to shut-down. It knows nothing of HTTP."""
 
 import asyncio
+import gc
 import logging
 import threading
 from collections.abc import Callable, Sequence
@@ -8,6 +9,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from .allocator import keep_freed_buffers
+from .board import Board
 from .dispatcher import Dispatcher
 from .engine import available_threads, open_device
 from .errors import LoadError, RequestError, too_large
@@ -39,15 +42,16 @@ class Service:
     repository: Repository
     dispatcher: Dispatcher
 
-    def __init__(self, settings: Settings, resolve: Resolver) -> None:
-        self.settings, self._resolve = settings, resolve
+    def __init__(self, settings: Settings, resolve: Resolver, board: Board | None = None, slot: int = 0) -> None:
+        """`settings` are this worker's share. With other workers beside it, it has a slot on their board."""
+        self.settings, self._resolve, self.board, self.slot = settings, resolve, board, slot
         self.state: Literal["loading", "ready", "draining"] = "loading"
         self.budget = Budget(settings.max_pending_bytes)
 
     async def start(self, on_death: Callable[[str], None]) -> None:
         settings = self.settings
         threads = settings.threads or available_threads()
-        device = await _in_background(
+        self.device = device = await _in_background(
             lambda: open_device(settings.device, threads, settings.tf32, settings.max_device_bytes)
         )
         sources = await _in_background(lambda: self._resolve(settings))
@@ -58,8 +62,14 @@ class Service:
             raise LoadError("; ".join(reasons) or f"there is no model in {', '.join(map(str, sources))}")
         self.batch_tokens = settings.max_batch_tokens or device.batch_tokens
         self.dispatcher = Dispatcher(device, self.batch_tokens, on_death)
+        # What start-up made lives for good; the collector need not walk it again between requests.
+        gc.collect()
+        gc.freeze()
+        keep_freed_buffers()
         if self.state == "loading":
             self.state = "ready"
+        if self.board:
+            self.board.post(self.slot, {})
 
     def stop(self) -> None:
         if hasattr(self, "dispatcher"):

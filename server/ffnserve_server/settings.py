@@ -1,10 +1,11 @@
 """Every setting of `ffnserve serve`, declared once. Each is a flag, and a variable named FFNSERVE_<NAME>."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from .engine import available_threads
 from .manifest import Precision
 
 MIB = 1 << 20
@@ -18,11 +19,16 @@ class Settings(BaseSettings):
     )
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 takes a free one")
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda|cuda:\d+)$", description="auto, cpu, cuda or cuda:N")
+    device: str = Field(
+        "auto", pattern=r"^(auto|cpu|cuda|cuda:\d+(,\d+)*)$", description="auto, cpu, cuda, or cuda:N[,N...]"
+    )
     layers: str | None = Field(None, description="serve only these layers, such as 0,3-5")
     precision: Precision = Field("fp32", description="for sources that need exporting: fp32, fp16, bf16 or int8")
     tf32: bool = Field(False, description="let CUDA multiply fp32 in TF32, which is faster and keeps three digits")
     threads: PositiveInt | None = Field(None, description="compute threads in all (default: the cores available)")
+    workers: PositiveInt | None = Field(
+        None, description="processes, each with all the weights (default: one a device)"
+    )
     timeout: float = Field(300, gt=0, allow_inf_nan=False, description="seconds that a request may take")
     max_batch_tokens: PositiveInt | None = Field(None, description="tokens in a batch (default: chosen by device)")
     max_body_bytes: PositiveInt = Field(512 * MIB, description="size of a request's body")
@@ -41,3 +47,31 @@ class Settings(BaseSettings):
     def _ignore_service_link(cls, value: object) -> object:
         # Kubernetes sets FFNSERVE_PORT=tcp://... in every pod beside a Service named ffnserve.
         return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
+
+    @model_validator(mode="after")
+    def _enough_for_everyone(self) -> Self:
+        if self.workers and self.workers < len(self._devices()):
+            raise ValueError(f"--workers {self.workers} would leave some of --device {self.device} unused")
+        if self.threads and self.threads < (self.workers or 1):
+            raise ValueError(f"--threads is a total, and {self.threads} is too few for {self.workers} workers")
+        return self
+
+    def shares(self) -> list[Self]:
+        """Each worker's own settings: one device, and its part of the totals."""
+        devices, threads = self._devices(), self.threads or available_threads()
+        count = self.workers or len(devices)
+        return [
+            self.model_copy(
+                update={
+                    "device": devices[slot % len(devices)],
+                    "workers": count,
+                    "threads": max(1, threads // count + (slot < threads % count)),
+                    "max_pending_bytes": self.max_pending_bytes // count,
+                }
+            )
+            for slot in range(count)
+        ]
+
+    def _devices(self) -> list[str]:
+        kind, _, indices = self.device.partition(":")
+        return [f"{kind}:{index}" for index in indices.split(",")] if indices else [kind]

@@ -81,6 +81,9 @@ def test_bytes_make_the_round_trip_in_reused_buffers(run, tmp_path):
         addresses |= {x.ctypes.data, y.ctypes.data}
         del x, y
     assert (kept == 7).all()
+    for tokens in (3, 9000):
+        pieces = [np.full((tokens + number, 8), number, "float32") for number in range(3)]
+        assert np.array_equal(program.run(pieces), np.concatenate(pieces))
     print("buffers", len(addresses))
     """
     assert "buffers 4" in run(script, export(nn.Identity(), tmp_path / "m", d_in=8))

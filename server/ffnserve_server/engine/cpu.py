@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from .device import Array, Step, session_options
+from .device import Array, Rows, Step, session_options
 
 _OUTPUTS = ["y"]
 
@@ -38,14 +38,15 @@ class Cpu:
     def buffer(self, shape: tuple[int, ...]) -> Array:
         return np.empty(shape, np.float32)
 
-    def run(self, steps: Sequence[Step], x: Array, extras: dict[str, Array]) -> Array:
+    def run(self, steps: Sequence[Step], x: Rows, extras: dict[str, Array]) -> Array:
+        y = skip = x if not isinstance(x, list) else x[0] if len(x) == 1 else np.concatenate(x)
         with self._turn:
             for session, names in steps:
-                feeds = {"x": x}
+                feeds = {"x": y}
                 for name in names:
-                    feeds[name] = extras[name]
-                x = session.run(_OUTPUTS, feeds)[0]
-        return x
+                    feeds[name] = skip if name == "skip" else extras[name]
+                y = session.run(_OUTPUTS, feeds)[0]
+        return y
 
     def alive(self) -> bool:
         return True

@@ -14,12 +14,14 @@ from onnxruntime.datasets import get_example
 from ..errors import LoadError
 from ..manifest import SHAPE_NODE
 from .cuda_memory import CudaMemory
-from .device import Array, Step, session_options
+from .device import Array, Rows, Step, session_options
 
 _PROVIDER = "CUDAExecutionProvider"
 # ONNX's numbers for the types that enter or leave a stage.
 _DTYPES = {1: np.dtype("float32"), 9: np.dtype("bool"), 10: np.dtype("float16"), 16: np.dtype(ml_dtypes.bfloat16)}
 _ONNX_TYPES = {dtype: number for number, dtype in _DTYPES.items()}
+# Pieces of this size cross the bus one by one. Smaller ones are joined on the host first, to save calls.
+_OWN_COPY_BYTES = 1 << 17
 
 
 class Cuda:
@@ -64,20 +66,16 @@ class Cuda:
     def buffer(self, shape: tuple[int, ...]) -> Array:
         return self._memory.pinned(shape, _DTYPES[1])
 
-    def run(self, steps: Sequence[Step], x: Array, extras: dict[str, Array]) -> Array:
+    def run(self, steps: Sequence[Step], x: Rows, extras: dict[str, Array]) -> Array:
         with self._turn:
-            arrays = {"x": x} | {name: extras[name] for step in steps for name in step.extras}
-            addresses = {"x": self._memory.upload("x", x)}
-            for name in arrays.keys() - {"x"}:
-                addresses[name] = addresses["x"] if arrays[name] is x else self._memory.upload(name, arrays[name])
+            inputs = dict.fromkeys(("x", "skip"), self._upload("x", x if isinstance(x, list) else [x]))
+            for name in {name for step in steps for name in step.extras} - {"skip"}:
+                inputs[name] = self._upload(name, [extras[name]])
             y = None
             for session, names in steps:
                 binding = session.io_binding()
                 for name in names if y is not None else ("x", *names):
-                    array = arrays[name]
-                    binding.bind_input(
-                        name, "cuda", self._index, _ONNX_TYPES[array.dtype], array.shape, addresses[name]
-                    )
+                    binding.bind_input(name, "cuda", self._index, *inputs[name])
                 if y is not None:
                     binding.bind_ortvalue_input("x", y)
                 binding.bind_output("y", "cuda", self._index)
@@ -88,3 +86,11 @@ class Cuda:
 
     def alive(self) -> bool:
         return self._memory.responds()
+
+    def _upload(self, slot: str, pieces: list[Array]) -> tuple[int, tuple[int, ...], int]:
+        """The type, shape and device address of the pieces, joined."""
+        first = pieces[0]
+        shape = (sum(map(len, pieces)), *first.shape[1:])
+        if len(pieces) > 1 and sum(piece.nbytes for piece in pieces) < len(pieces) * _OWN_COPY_BYTES:
+            pieces = [np.concatenate(pieces, out=self._memory.pinned(shape, first.dtype))]
+        return _ONNX_TYPES[first.dtype], shape, self._memory.upload(slot, pieces)

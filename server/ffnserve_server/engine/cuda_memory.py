@@ -50,17 +50,18 @@ class CudaMemory:
         weakref.finalize(block, self._free_pinned[size].append, address)
         return np.frombuffer(memoryview(block), dtype, count).reshape(shape)
 
-    def upload(self, slot: str, array: Array) -> int:
-        """Copies into the device buffer of that name, which only ever grows, and returns its address."""
+    def upload(self, slot: str, pieces: list[Array]) -> int:
+        """Copies them, back to back, into the device buffer of that name, which only grows. Returns its address."""
         self._call("cudaSetDevice", self._index)
-        if slot in self._slots and self._slots[slot][1] < array.nbytes:
+        size = _size_class(sum(piece.nbytes for piece in pieces))
+        if slot in self._slots and self._slots[slot][1] < size:
             self._call("cudaFree", ctypes.c_void_p(self._slots.pop(slot)[0]))
         if slot not in self._slots:
-            size = _size_class(array.nbytes)
             self._slots[slot] = self._allocate("cudaMalloc", size), size
-        address = self._slots[slot][0]
-        array = np.ascontiguousarray(array)
-        self._copy(address, array.ctypes.data, array.nbytes, _TO_DEVICE)
+        address = end = self._slots[slot][0]
+        for piece in map(np.ascontiguousarray, pieces):
+            self._copy(end, piece.ctypes.data, piece.nbytes, _TO_DEVICE)
+            end += piece.nbytes
         # A copy from ordinary memory may return early, and onnxruntime's streams do not wait for this one.
         self._call("cudaStreamSynchronize", None)
         return address

@@ -10,6 +10,8 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+# A batch, whole or as pieces to be joined along their first axis.
+Rows = Array | list[Array]
 
 
 class Step(NamedTuple):
@@ -31,8 +33,8 @@ class Device(Protocol):
     def buffer(self, shape: tuple[int, ...]) -> Array:
         """An uninitialised float32 array in the memory that this device reads fastest."""
 
-    def run(self, steps: Sequence[Step], x: Array, extras: dict[str, Array]) -> Array:
-        """Feeds each step's `y` to the next as `x`. Calls from several threads take turns."""
+    def run(self, steps: Sequence[Step], x: Rows, extras: dict[str, Array]) -> Array:
+        """Feeds each step's `y` to the next as `x`, and the first `x` to any as `skip`. Threads take turns."""
 
     def alive(self) -> bool:
         """Whether it can still compute, after a run has failed."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import LoadError
 from ..manifest import Kind, Layer, Part
-from .device import Array, Device, Step
+from .device import Array, Device, Rows, Step
 
 # The relative error of a row that rounding can explain. Anything more is a fault.
 TOLERANCES = {"fp32": 1e-5, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1}
@@ -32,11 +32,11 @@ class Program:
     d_out: int
     quick_tokens: int = 0  # the largest batch seen to cost less than handing it to a thread
 
-    def run(self, x: Array, mask: Array | None = None) -> Array:
+    def run(self, x: Rows, **extras: Array) -> Array:
         """[tokens, d_in] -> [tokens, d_out], or [sequences, tokens, d_in] -> [sequences, tokens, d_out]"""
-        if self.kind == "position_wise":
-            return self.device.run(self.steps, x, {"skip": x})
-        return self.device.run(self.steps, x, {"mask": np.ones(x.shape[:2], bool) if mask is None else mask})
+        if self.kind == "sequence" and "mask" not in extras:
+            extras["mask"] = np.ones(np.shape(x)[:2], bool)
+        return self.device.run(self.steps, x, extras)
 
 
 class LoadedLayer:

@@ -53,6 +53,8 @@ async def live() -> dict[str, bool]:
 @health.get("/ready")
 async def ready(service: Current) -> dict[str, bool]:
     service.check_ready()
+    if service.board and not service.board.complete():
+        raise RequestError("loading", "some workers are still loading; try again shortly")
     return {"ready": True}
 
 

@@ -17,6 +17,8 @@ from .status import Headers, error_reply
 _TICK_SECONDS = 0.02
 _DRAIN_SECONDS = 5
 _SMALL_REPLY = 1 << 16
+# Up to this, a body is received in the memory that the device reads fastest. Pinning more would stall the loop.
+_MAX_DEVICE_BODY = 1 << 25
 
 
 class CallerLeftError(Exception):
@@ -69,8 +71,7 @@ class Exchange:
         chunk = await self._next_chunk()
         if not self._unread and len(chunk) <= limit:
             return chunk
-        # The system supplies these pages only as they are written.
-        buffer = np.empty(declared, np.uint8).data if declared else bytearray()
+        buffer = self._buffer(declared, is_json) if declared else bytearray()
         size = 0
         while True:
             if size + len(chunk) > limit:
@@ -80,6 +81,11 @@ class Exchange:
             if not self._unread:
                 return memoryview(buffer)[:size]
             chunk = await self._next_chunk()
+
+    def _buffer(self, size: int, is_json: bool) -> memoryview:
+        if is_json or size > _MAX_DEVICE_BODY:
+            return np.empty(size, np.uint8).data  # The system supplies these pages only as they are written.
+        return self.service.device.buffer((-(-size // 4),)).view(np.uint8)[:size].data
 
     async def _next_chunk(self) -> bytes:
         message = await self._receive()

@@ -4,18 +4,23 @@ import logging
 import socket
 
 from ..errors import LoadError
+from ..logs import configure_logs
 from ..service import Resolver, Service
 from ..settings import Settings
+from .supervisor import Supervisor
 from .worker import Worker
 
 log = logging.getLogger("ffnserve")
 
 
 def serve(settings: Settings, resolve: Resolver) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    log.setLevel(logging.INFO)
+    configure_logs()
+    shares = settings.shares()
     with _listen(settings) as listener:
-        Worker(Service(settings, resolve)).serve_on(listener)
+        if len(shares) == 1:
+            Worker(Service(shares[0], resolve)).serve_on(listener)
+        else:
+            Supervisor(settings, resolve, listener).run()
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -1,16 +1,18 @@
 """One process that serves: uvicorn around one service."""
 
 import asyncio
-import gc
 import logging
+import multiprocessing
 import signal
 import socket
+import time
 
 import uvicorn
 
 from ..errors import LoadError
 from ..service import Service
 from .app import create_app
+from .connection import IDLE_SECONDS, Connection
 
 log = logging.getLogger("ffnserve")
 
@@ -24,7 +26,7 @@ class Worker(uvicorn.Server):
         config = uvicorn.Config(
             self.gateway,
             loop="uvloop",
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -34,8 +36,7 @@ class Worker(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             date_header=False,
-            # Longer than the 60 s of common load balancers, so that they close an idle connection first.
-            timeout_keep_alive=75,
+            timeout_keep_alive=IDLE_SECONDS,
         )
         super().__init__(config)
 
@@ -48,8 +49,22 @@ class Worker(uvicorn.Server):
             raise self.failure
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
         self._loading = asyncio.create_task(self._load())
+        if self.service.board and self.service.board.complete():
+            # A replacement: the others are serving, so it must take no connection until it can too.
+            while not self._loading.done() and not self.should_exit:
+                await asyncio.sleep(0.05)
+        if not self.should_exit:
+            await super().startup(sockets)
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 5 == 0:
+            now = time.monotonic()
+            for connection in list(self.server_state.connections):
+                assert isinstance(connection, Connection)
+                connection.inspect(now, self.service.settings.timeout)
+        supervisor = multiprocessing.parent_process()
+        return self.should_exit or (supervisor is not None and not supervisor.is_alive())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.service.state = "draining"
@@ -63,10 +78,8 @@ class Worker(uvicorn.Server):
         except Exception as error:
             self.failure, self.should_exit = error, True
             return
-        # What start-up made lives for good; the collector need not walk it again between requests.
-        gc.collect()
-        gc.freeze()
-        log.info("ready")
+        if not self.service.board:
+            log.info("ready")
 
     def _die(self, reason: str) -> None:
         self.failure = LoadError(f"the worker stopped, because {reason}")

@@ -1,0 +1,123 @@
+"""Races ffnserve with other servers on one core each. Writes race.md and race.png in benchmarks/results.
+
+Needs Linux, two cores, wrk and iproute2.
+"""
+
+import argparse
+import tempfile
+import warnings
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import mean, median
+from typing import NamedTuple
+
+import entrants
+import torch
+from harness import RESULTS, free_port, isolate, row_errors, rows, running, table, wrk
+from matplotlib.figure import Figure
+
+from ffnserve_export import export
+from ffnserve_models import FeedForward
+
+
+class Workload(NamedTuple):
+    lengths: list[int]
+    connections: int
+    as_json: bool = False
+    thin: bool = False  # With 16 neurons there is almost no arithmetic, as on a GPU.
+
+
+WORKLOADS = {
+    "lone": Workload([1], 1),
+    "decode": Workload([1], 64),
+    "ragged": Workload([1, 3, 7, 12, 20, 33, 64, 116], 16),
+    "sequence": Workload([128], 8),
+    "json": Workload([16], 16, as_json=True),
+    "wire": Workload([256], 8, thin=True),
+}
+FIGURES = {"rate": "Tokens a second", "p50": "p50 latency, ms", "p99": "p99 latency, ms", "memory": "Memory, MB"}
+
+
+def start_all(stack, block, options):
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    export(block, folder / "block")
+    names = {"input_names": ["x"], "output_names": ["y"], "dynamic_shapes": ({0: "tokens"},)}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(block, (torch.zeros(2, block.d_model),), folder / "block.onnx", verbose=False, **names)
+    for name, describe, setting in entrants.settings(block.d_model):
+        port = free_port()
+        entrant = describe(options.venvs / name, folder, port, setting)
+        env = entrant.env | {"BLOCK": str(folder / "block.onnx")}
+        yield (name, setting), entrant, stack.enter_context(running(entrant.command, port, 0, env))
+
+
+def race(block, name, servers, options):
+    """{(server, setting): each round's figures}. Servers take turns, so that the machine's drift falls on all."""
+    lengths, connections, as_json, _ = WORKLOADS[name]
+    inputs, runs = [rows(length, block.d_model) for length in lengths], defaultdict(list)
+    for key, entrant, server in servers:
+        for x in inputs:
+            y = entrant.read(*server.ask(entrant.paths[as_json], *entrant.write(x, as_json)), as_json)
+            assert row_errors(y, block(torch.tensor(x)).detach().numpy()).max() < 1e-5, f"{key} is wrong"
+    for seconds in [1] + [options.seconds] * options.rounds:
+        for key, entrant, server in servers:
+            requests = [entrant.write(x, as_json) for x in inputs]
+            figures = wrk(server.url + entrant.paths[as_json], requests, connections, seconds)
+            runs[key].append(figures | {"rate": figures["rate"] * mean(lengths), "memory": server.megabytes()})
+    best = {}
+    for (server, _), (_warm_up, *rounds) in runs.items():
+        middle = {figure: median(run[figure] for run in rounds) for figure in FIGURES}
+        best[server] = max(middle, best.get(server, middle), key=lambda figures: figures["rate"])
+    print(name, {server: round(figures["rate"]) for server, figures in best.items()}, flush=True)
+    return best
+
+
+def report(results):
+    servers = list(next(iter(results.values())))
+    ratios = [best["ffnserve"]["rate"] / max(best[peer]["rate"] for peer in servers[1:]) for best in results.values()]
+    chart, tables = Figure((11, 6.5), layout="constrained"), []
+    for axes, (figure, title) in zip(chart.subplots(2, 2).flat, FIGURES.items(), strict=True):
+        lines = []
+        for place, server in enumerate(servers):
+            values = [best[server][figure] for best in results.values()]
+            lines.append([server, *(f"{float(f'{value:.3g}'):,g}" for value in values)])
+            if figure != "memory":
+                values = [
+                    value / max(best[peer][figure] for peer in servers)
+                    for value, best in zip(values, results.values(), strict=True)
+                ]
+            axes.bar([number + 0.2 * place - 0.3 for number in range(len(results))], values, 0.2, label=server)
+        axes.set_xticks(range(len(results)), results)
+        better = "higher" if figure == "rate" else "lower"
+        scale = "" if figure == "memory" else ", as a share of the largest"
+        axes.set_title(f"{title.removesuffix(', ms')}{scale} ({better} is better)", size=10)
+        if figure == "rate":
+            lines.append(["**ffnserve / best peer**", *(f"**{ratio:.2f}**" for ratio in ratios)])
+        tables.append(table([title, *results], lines))
+    chart.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(servers), frameon=False)
+    chart.savefig(RESULTS / "race.png", dpi=90)
+    (RESULTS / "race.md").write_text("\n\n".join(tables) + "\n")
+    print(tables[0])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--venvs", type=lambda text: Path(text).resolve(), default=RESULTS / "venvs")
+    parser.add_argument("--width", type=int, default=512)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=3)
+    options = parser.parse_args()
+    RESULTS.mkdir(exist_ok=True)
+    entrants.install(options.venvs)
+    isolate()
+    results = {}
+    for thin in (False, True):
+        if chosen := [name for name in options.workloads if WORKLOADS[name].thin == thin]:
+            torch.manual_seed(0)
+            block = FeedForward(options.width, 16 if thin else 4 * options.width).eval()
+            with ExitStack() as stack:
+                servers = list(start_all(stack, block, options))
+                results |= {name: race(block, name, servers, options) for name in chosen}
+    report(results)

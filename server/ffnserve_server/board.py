@@ -1,0 +1,24 @@
+"""How the workers of one server hear of each other: each keeps one small file up to date."""
+
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+
+class Board:
+    """A worker first posts when it has loaded its models. Its replacement takes over its slot."""
+
+    def __init__(self, folder: Path, size: int) -> None:
+        self._paths = [folder / str(slot) for slot in range(size)]
+
+    def post(self, slot: int, news: Any) -> None:
+        partial = self._paths[slot].with_suffix(".partial")
+        partial.write_bytes(orjson.dumps(news))
+        partial.replace(self._paths[slot])
+
+    def read(self, slot: int) -> Any:
+        return orjson.loads(self._paths[slot].read_bytes()) if self._paths[slot].exists() else None
+
+    def complete(self) -> bool:
+        return all(path.exists() for path in self._paths)
