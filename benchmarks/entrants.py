@@ -14,7 +14,7 @@ from harness import FFNSERVE, HERE, RAW
 PEERS = HERE / "peers"
 PACKAGES = {
     "mosec": ["mosec==0.9.8", "orjson"],
-    "Triton": ["nvidia-pytriton==0.7.0"],
+    "Triton": ["nvidia-pytriton==0.7.0", "numpy<2"],  # With NumPy 2 it answers 200, and an empty tensor.
     "FastAPI": [f"{name}=={version(name)}" for name in ("fastapi", "uvicorn", "uvloop", "httptools")],
 }
 JSON = {"Content-Type": "application/json"}
@@ -41,7 +41,8 @@ def read_plain(body, headers, as_json):
 def write_v2(x, as_json):
     data = {"data": x.ravel().tolist()} if as_json else {"parameters": {"binary_data_size": x.nbytes}}
     tensor = {"name": "x", "datatype": "FP32", "shape": x.shape, **data}
-    head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": not as_json}}).encode()
+    wanted = {"name": "y", "parameters": {"binary_data": not as_json}}
+    head = json.dumps({"inputs": [tensor], "outputs": [wanted]}).encode()
     return (head, JSON) if as_json else (head + x.tobytes(), {"Inference-Header-Content-Length": len(head)})
 
 

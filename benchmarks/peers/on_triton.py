@@ -3,14 +3,14 @@
 import os
 import sys
 
+sys.path[:0] = os.environ["IMPORT_FROM"].split(os.pathsep)
+
 import triton_python_backend_utils as triton
+from engine import Engine
 
 
 class TritonPythonModel:
     def initialize(self, _):
-        sys.path += os.environ["IMPORT_FROM"].split(os.pathsep)
-        from engine import Engine
-
         self.engine = Engine()
 
     def execute(self, requests):
