@@ -102,5 +102,5 @@ def triton(venv, folder, port, width):
 
 def settings(width):
     """(name, how it starts, a setting to try). Each server is judged by its best setting for each workload."""
-    batches = [("mosec", mosec, requests) for requests in (1, 8, 32)]
+    batches = [("mosec", mosec, requests) for requests in (1, 8, 64)]
     return [("ffnserve", ffnserve, None), *batches, ("Triton", triton, width), ("FastAPI", fastapi, None)]

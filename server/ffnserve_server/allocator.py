@@ -1,13 +1,19 @@
-"""By default glibc hands each large buffer back to the system, and the next request faults its pages in again."""
+"""Settings of the process's memory that suit a stream of short requests."""
 
 import ctypes
+import gc
 import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
-def keep_freed_buffers() -> None:
-    """Call after loading, so that what loading freed is returned first."""
+def tune_for_serving() -> None:
+    """Call after loading."""
+    # What start-up made lives for good, and a few dozen open requests must not set the collector off.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000)
+    # glibc would hand each large buffer back to the system, and the next request would fault its pages in again.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.malloc_trim(0)

@@ -57,7 +57,8 @@ class Dispatcher:
         if not batch:
             self._busy = False
         elif _tokens(batch) <= batch[0].job.program.quick_tokens:
-            self._finish(batch, *self._compute(batch))
+            self._settle(batch, *self._compute(batch))
+            self._loop.call_soon(self._start_next)  # after this batch's replies, which the next would hold up
         else:
             self._inbox.put(batch)
 
@@ -77,6 +78,9 @@ class Dispatcher:
     def _finish(self, batch: Batch, failures: Failures, started: float, seconds: float) -> None:
         # Scheduled first, so that the device is busy again while this batch's replies are written.
         self._loop.call_soon(self._start_next)
+        self._settle(batch, failures, started, seconds)
+
+    def _settle(self, batch: Batch, failures: Failures, started: float, seconds: float) -> None:
         for job, error in failures:
             if not job.done.done():
                 job.done.set_exception(error)

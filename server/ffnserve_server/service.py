@@ -1,7 +1,6 @@
 """One worker's models, device and byte budget, from start-up to shut-down. It knows nothing of HTTP."""
 
 import asyncio
-import gc
 import logging
 import threading
 from collections.abc import Callable, Sequence
@@ -9,7 +8,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from .allocator import keep_freed_buffers
+from .allocator import tune_for_serving
 from .board import Board
 from .dispatcher import Dispatcher
 from .engine import available_threads, open_device
@@ -62,10 +61,7 @@ class Service:
             raise LoadError("; ".join(reasons) or f"there is no model in {', '.join(map(str, sources))}")
         self.batch_tokens = settings.max_batch_tokens or device.batch_tokens
         self.dispatcher = Dispatcher(device, self.batch_tokens, on_death)
-        # What start-up made lives for good; the collector need not walk it again between requests.
-        gc.collect()
-        gc.freeze()
-        keep_freed_buffers()
+        tune_for_serving()
         if self.state == "loading":
             self.state = "ready"
         if self.board:

@@ -34,6 +34,8 @@ class Codec(NamedTuple):
 
 
 def raw_bytes(array: Array) -> Body:
+    if array.nbytes <= 1 << 14:  # Copying these is quicker than making a view.
+        return array.tobytes()
     return np.ascontiguousarray(array).view(np.uint8).ravel().data
 
 

@@ -1,9 +1,15 @@
 """uvicorn's HTTP/1.1 connection, with fewer copies of a body, and an end to peers that stall."""
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from ..errors import RequestError
-from .status import error_reply
+from .exchange import WHOLE_REPLY
+from .json_numbers import Body
+from .status import Headers, error_reply
 
 # Longer than the 60 s of common load balancers, so that they close an idle connection first.
 IDLE_SECONDS = 75
@@ -19,12 +25,20 @@ class Connection(HttpToolsProtocol):
     _progress: tuple[int, int] | None = None
     _phase_began = _progressed = 0.0
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {WHOLE_REPLY: self._reply}  # Each request's scope gets a copy.
+
     def data_received(self, data: bytes) -> None:
         self._reads += 1
         self._head_bytes += len(data)
         if self._head_bytes > _MAX_HEAD_BYTES:
             return self.send_400_response("its headers are too large")
         super().data_received(data)
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        # uvicorn keeps a set of tasks, at the cost of a callback each. Shutting down waits for connections anyway.
+        self._task = self.loop.create_task(cycle.run_asgi(app))
 
     def on_body(self, body: bytes) -> None:
         # uvicorn copies each piece into a bytearray and out again. A lone piece can pass as it is.
@@ -68,3 +82,13 @@ class Connection(HttpToolsProtocol):
             overdue = not active and now - self._phase_began > IDLE_SECONDS
         if overdue:
             self.transport.abort()
+
+    def _reply(self, scope: object, status: int, headers: Headers, chunks: Sequence[Body]) -> bool:
+        """ASGI takes two messages and two system calls for this, and checks each header with regular expressions."""
+        cycle = self.cycle
+        if cycle.scope is not scope or cycle.disconnected or self.flow.write_paused or not cycle.keep_alive:
+            return False
+        cycle.response_started = cycle.response_complete = True
+        self.transport.write(b"\r\n".join([STATUS_LINE[status][:-2], *map(b": ".join, headers), b"", b"".join(chunks)]))
+        self.on_response_complete()
+        return True

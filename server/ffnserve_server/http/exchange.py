@@ -14,7 +14,9 @@ from ..service import Service
 from .json_numbers import Body
 from .status import Headers, error_reply
 
-_TICK_SECONDS = 0.02
+# In the state of a scope from our own connections: a function that sends a small reply in one write, or returns False.
+WHOLE_REPLY = "ffnserve.whole_reply"
+_TICK_SECONDS = 0.05
 _DRAIN_SECONDS = 5
 _SMALL_REPLY = 1 << 16
 # Up to this, a body is received in the memory that the device reads fastest. Pinning more would stall the loop.
@@ -104,9 +106,10 @@ class Exchange:
         self.replying = True
         size, send = sum(map(len, chunks)), self._send
         headers.append((b"content-length", b"%d" % size))
+        whole = size <= _SMALL_REPLY and not self._unread and self.scope.get("state", {}).get(WHOLE_REPLY)
+        if whole and whole(self.scope, status, headers, chunks):
+            return
         await send({"type": "http.response.start", "status": status, "headers": headers})
-        if size <= _SMALL_REPLY and not self._unread:
-            return await send({"type": "http.response.body", "body": b"".join(chunks)})
         for chunk in chunks:
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
         if self._unread:
