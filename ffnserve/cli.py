@@ -31,14 +31,15 @@ def _serve(parser: _Parser, arguments: list[str]) -> None:
 
     parser.epilog = "Each setting is also a variable: FFNSERVE_SOURCES (with commas), FFNSERVE_PORT and so on."
     for name, field in Settings.model_fields.items():
-        text = f"{field.description}" + (f" (default: {field.default})" if field.default else "")
+        text = f"{field.description}" + (f" (default: {field.default})" if field.get_default() else "")
         if name == "sources":
             parser.add_argument(name, nargs="*", metavar="SOURCE", help=text)
         elif field.annotation is bool:
             parser.add_argument(_flag(name), action="store_true", help=text)
         else:
             parser.add_argument(_flag(name), metavar=name.rpartition("_")[2].upper(), help=text)
-    given = {name: value for name, value in vars(parser.parse_intermixed_args(arguments)).items() if value}
+    parsed = vars(parser.parse_intermixed_args(arguments))
+    given = {name: value for name, value in parsed.items() if value or value == ""}
     try:
         settings = Settings(**given)
     except ValidationError as error:

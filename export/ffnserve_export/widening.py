@@ -46,7 +46,9 @@ def _widened(stage: Stage, folder: Folder) -> Stage:
                 nodes += [_cast(f"{name}/fp32", f"{name}/bf16", _BF16), _cast(f"{name}/bf16", name, _FP32)]
     graph.ClearField("node")
     graph.node.extend(nodes)
-    return Stage(graph=folder.add(".onnx", lambda path: path.write_bytes(model.SerializeToString())))
+    return Stage(
+        graph=folder.add(".onnx", lambda path: path.write_bytes(model.SerializeToString())), weights=stage.weights
+    )
 
 
 def _cast(source: str, target: str, to: int) -> onnx.NodeProto:

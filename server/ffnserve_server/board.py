@@ -11,6 +11,7 @@ class Board:
 
     def __init__(self, folder: Path, size: int) -> None:
         self._paths = [folder / str(slot) for slot in range(size)]
+        self._complete = False  # Remembered, since a system may clear out old temporary files.
 
     def post(self, slot: int, news: Any) -> None:
         partial = self._paths[slot].with_suffix(".partial")
@@ -20,5 +21,9 @@ class Board:
     def read(self, slot: int) -> Any:
         return orjson.loads(self._paths[slot].read_bytes()) if self._paths[slot].exists() else None
 
+    def read_others(self, own: int) -> list[Any]:
+        return [news for slot in range(len(self._paths)) if slot != own and (news := self.read(slot))]
+
     def complete(self) -> bool:
-        return all(path.exists() for path in self._paths)
+        self._complete = self._complete or all(path.exists() for path in self._paths)
+        return self._complete

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -9,23 +10,27 @@ from time import monotonic
 
 from .batch import Batch, Failures, Job, run_batch
 from .engine import Device
-from .errors import too_late
+from .errors import our_fault, too_late
+from .metrics import Metrics
 from .scheduler import Scheduler
 
 log = logging.getLogger("ffnserve")
 
 # A CPU batch that takes less than this runs on the loop: waking a thread, and then the loop, would rival the work.
 QUICK_SECONDS = 0.0005
+# A lone request leaves the loop nothing to do meanwhile, so it may take this many times as long.
+_LONE_FACTOR = 6
 
 
 class Dispatcher:
     """All its state belongs to the loop. The thread sees only the batch that it was handed."""
 
-    def __init__(self, device: Device, budget: int, on_death: Callable[[str], None]) -> None:
-        self._device, self._on_death = device, on_death
+    def __init__(self, device: Device, budget: int, metrics: Metrics, on_death: Callable[[str], None]) -> None:
+        self._device, self._metrics, self._on_death = device, metrics, on_death
         self._scheduler = Scheduler[Job](budget)
         self._loop = asyncio.get_running_loop()
         self._busy = False
+        self._offered: list[Job] = []  # to the batch that is being put together
         self._inbox: SimpleQueue[Batch | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="compute", daemon=True)
         self._thread.start()
@@ -42,7 +47,7 @@ class Dispatcher:
 
     def close(self) -> None:
         self._inbox.put(None)
-        self._thread.join()
+        self._thread.join(timeout=10)
 
     def _wanted(self, job: Job) -> bool:
         if job.done.done():
@@ -50,17 +55,31 @@ class Dispatcher:
         if job.deadline < monotonic():
             job.done.set_exception(too_late())
             return False
+        self._offered.append(job)
         return True
 
     def _start_next(self) -> None:
-        batch = self._scheduler.next_batch(self._wanted)
+        try:
+            batch = self._scheduler.next_batch(self._wanted)
+        except Exception:
+            log.exception("a batch could not be put together")
+            for job in self._offered:
+                job.done.set_exception(our_fault())
+            self._loop.call_soon(self._start_next)
+            return
+        finally:
+            self._offered.clear()
         if not batch:
             self._busy = False
-        elif _tokens(batch) <= batch[0].job.program.quick_tokens:
+        elif self._is_quick(batch):
             self._settle(batch, *self._compute(batch))
             self._loop.call_soon(self._start_next)  # after this batch's replies, which the next would hold up
         else:
             self._inbox.put(batch)
+
+    def _is_quick(self, batch: Batch) -> bool:
+        seconds = batch[0].job.program.seconds.get(_tokens(batch).bit_length(), math.inf)
+        return seconds < QUICK_SECONDS * (_LONE_FACTOR if len(batch) == 1 and self._scheduler.idle() else 1)
 
     def _work(self) -> None:
         try:
@@ -90,10 +109,10 @@ class Dispatcher:
             if job.taken == job.tokens and not job.done.done():
                 job.done.set_result(None)
         program, tokens = batch[0].job.program, _tokens(batch)
-        if seconds >= QUICK_SECONDS:
-            program.quick_tokens = min(program.quick_tokens, tokens - 1)
-        elif self._device.name == "cpu" and not failures:
-            program.quick_tokens = max(program.quick_tokens, tokens)
+        self._metrics.batch_tokens.observe(tokens)
+        self._metrics.compute_seconds.observe(seconds)
+        if self._device.name == "cpu" and not failures:
+            program.seconds[tokens.bit_length()] = seconds
         if failures and not self._device.alive():
             self._on_death(f"{self._device.name} no longer responds")
 

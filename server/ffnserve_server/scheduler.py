@@ -37,11 +37,14 @@ class Scheduler(Generic[W]):
         else:
             self._waiting[key] = deque([job])
 
+    def idle(self) -> bool:
+        return not self._waiting
+
     def next_batch(self, wanted: Callable[[W], bool]) -> list[Piece[W]]:
         """At most `budget` tokens, or one longer sequence. Empty if nothing waits. Unwanted jobs are dropped."""
         while self._waiting:
             key = next(iter(self._waiting))
-            queue = self._waiting.pop(key)
+            queue = self._waiting[key] = self._waiting.pop(key)
             # No more than these could get a row each, so a turn's cost does not grow with the queue.
             jobs = [job for _ in range(min(len(queue), self.budget)) if wanted(job := queue.popleft())]
             batch = [] if not jobs else self._rows(jobs) if jobs[0].lengths is None else self._sequences(jobs)
@@ -49,8 +52,8 @@ class Scheduler(Generic[W]):
             if len(served) < len(jobs):
                 queue.extendleft(job for job in reversed(jobs) if id(job) not in served)
             queue.extend(job for job in jobs if job.taken < job.tokens and id(job) in served)
-            if queue:
-                self._waiting[key] = queue
+            if not queue:
+                del self._waiting[key]
             if batch:
                 return batch
         return []
@@ -58,8 +61,11 @@ class Scheduler(Generic[W]):
     def _rows(self, jobs: Sequence[W]) -> list[Piece[W]]:
         """Jobs within an equal share go whole. The others take what is left in turn, so that few are cut."""
         share, room = self.budget // len(jobs), self.budget
-        batch = []
+        batch: list[Piece[W]] = []
         for job in sorted(jobs, key=lambda job: job.tokens - job.taken > share):
+            if batch and job.tokens - job.taken > self.budget:
+                # This one needs several turns anyway. Those that end here need not wait for a full batch of it.
+                room = min(room, -(-self.budget // 4))
             if not room:
                 break
             count = min(job.tokens - job.taken, room)

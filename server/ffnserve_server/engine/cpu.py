@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from .device import Array, Rows, Step, session_options
+from .device import Array, Rows, Step, open_session, session_options
 
 _OUTPUTS = ["y"]
 
@@ -31,9 +31,8 @@ class Cpu:
         # Larger batches are no faster, and keep small requests waiting.
         self.batch_tokens = max(256, 64 * threads)
 
-    def open(self, graph: Path, heavy: bool) -> ort.InferenceSession:
-        options = session_options(self._threads if heavy else 1)
-        return ort.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)
+    def open(self, graph: Path, weights: str | None, heavy: bool) -> ort.InferenceSession:
+        return open_session(graph, weights, session_options(self._threads if heavy else 1), "CPUExecutionProvider")
 
     def buffer(self, shape: tuple[int, ...]) -> Array:
         return np.empty(shape, np.float32)
@@ -45,7 +44,8 @@ class Cpu:
                 feeds = {"x": y}
                 for name in names:
                     feeds[name] = skip if name == "skip" else extras[name]
-                y = session.run(_OUTPUTS, feeds)[0]
+                # The public `run` first checks in Python what this checks again, and a lone token notices.
+                y = session._sess.run(_OUTPUTS, feeds, None)[0]
         return y
 
     def alive(self) -> bool:

@@ -14,7 +14,7 @@ from onnxruntime.datasets import get_example
 from ..errors import LoadError
 from ..manifest import SHAPE_NODE
 from .cuda_memory import CudaMemory
-from .device import Array, Rows, Step, session_options
+from .device import Array, Rows, Step, open_session, session_options
 
 _PROVIDER = "CUDAExecutionProvider"
 # ONNX's numbers for the types that enter or leave a stage.
@@ -40,16 +40,16 @@ class Cuda:
             self._memory = CudaMemory(index)
             memory = ort.OrtMemoryInfo("Cuda", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, index, ort.OrtMemType.DEFAULT)
             arena = ort.OrtArenaCfg({"max_mem": max_bytes} if max_bytes else {})
-            self.open(Path(get_example("sigmoid.onnx")), heavy=False).run(None, {"x": np.zeros((3, 4, 5), "float32")})
+            self.open(Path(get_example("sigmoid.onnx")), None, False).run(None, {"x": np.zeros((3, 4, 5), "float32")})
             ort.create_and_register_allocator_v2(_PROVIDER, memory, {}, arena)
         except Exception as error:  # onnxruntime's exceptions share no other base.
             raise LoadError(f"CUDA device {index} does not work: {error}") from error
 
-    def open(self, graph: Path, heavy: bool) -> ort.InferenceSession:
+    def open(self, graph: Path, weights: str | None, heavy: bool) -> ort.InferenceSession:
         options = session_options(threads=1)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         provider = (_PROVIDER, {"device_id": self._index, "use_tf32": int(self.tf32)})
-        session = ort.InferenceSession(graph, options, [provider], enable_fallback=0)
+        session = open_session(graph, weights, options, provider)
         if session.get_providers()[0] != _PROVIDER:
             raise LoadError("the CUDA provider did not load; an NVIDIA library or the driver is missing")
         strays = {

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
@@ -27,8 +28,8 @@ class Device(Protocol):
     batch_tokens: int  # the default token budget
     precisions: tuple[str, ...]
 
-    def open(self, graph: Path, heavy: bool) -> ort.InferenceSession:
-        """`heavy` is false for a graph with too little arithmetic to share among threads."""
+    def open(self, graph: Path, weights: str | None, heavy: bool) -> ort.InferenceSession:
+        """`weights` is a file beside the graph. `heavy` is false if there is too little arithmetic for threads."""
 
     def buffer(self, shape: tuple[int, ...]) -> Array:
         """An uninitialised float32 array in the memory that this device reads fastest."""
@@ -50,6 +51,14 @@ def session_options(threads: int) -> ort.SessionOptions:
     # Each session has its own pool, and only one session runs at a time: the rest must sleep.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return options
+
+
+def open_session(graph: Path, weights: str | None, options: ort.SessionOptions, provider: Any) -> ort.InferenceSession:
+    # Left to itself, onnxruntime keeps weight files mapped, and copying a model over its folder kills the process.
+    if weights:
+        content = np.memmap(graph.with_name(weights), mode="r")
+        options.add_external_initializers_from_files_in_memory([weights], [content], [len(content)])
+    return ort.InferenceSession(graph, options, [provider], enable_fallback=0)
 
 
 def available_threads(cgroup: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:

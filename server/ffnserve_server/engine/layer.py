@@ -1,10 +1,11 @@
 """A layer's stages, each loaded once, and the programs that are chains of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from ..allocator import release_free_pages
 from ..errors import LoadError
 from ..manifest import Kind, Layer, Part
 from .device import Array, Device, Rows, Step
@@ -30,7 +31,7 @@ class Program:
     kind: Kind
     d_in: int
     d_out: int
-    quick_tokens: int = 0  # the largest batch seen to cost less than handing it to a thread
+    seconds: dict[int, float] = field(default_factory=dict)  # of the last batch, by the bit length of its size
 
     def run(self, x: Rows, **extras: Array) -> Array:
         """[tokens, d_in] -> [tokens, d_out], or [sequences, tokens, d_in] -> [sequences, tokens, d_out]"""
@@ -45,10 +46,11 @@ class LoadedLayer:
         steps = {}
         for name, stage in spec.stages.items():
             try:
-                session = device.open(folder / stage.graph, heavy=name not in ("pre", "post"))
+                session = device.open(folder / stage.graph, stage.weights, heavy=name not in ("pre", "post"))
             except Exception as error:  # onnxruntime's exceptions share no other base.
                 raise LoadError(f"layer {spec.name} does not load on {device.name}: {error}") from error
             steps[name] = Step(session, tuple(put.name for put in session.get_inputs() if put.name != "x"))
+        release_free_pages()
         self.programs: dict[Part, Program] = {
             part: Program(device, [steps[name] for name in names], kind, spec.d_in, spec.d_out)
             for part, names in spec.parts.items()

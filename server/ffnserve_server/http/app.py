@@ -1,61 +1,40 @@
 """The routes."""
 
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from ..errors import RequestError, our_fault, quoted
 from ..service import Service
-from . import inference
+from . import inference, monitoring, v2_infer, v2_metadata
+from .dependencies import NO_OPTIONS, Current
 from .gateway import Gateway, LeanRoute
-from .openapi import TENSOR, document, operation
+from .openapi import TENSOR, V2, V2_REPLY, document, operation, v1_example, v2_example
 from .options import Options
 from .schemas import Error, Failure, ModelInfo, ModelList
 from .status import error_reply
 
 LEAN_ROUTES = [
-    LeanRoute(
-        "/v1/models/{model}/layers/{layer}/transform",
-        inference.transform,
-        operation("Run one layer", Options, TENSOR, TENSOR),
+    *(
+        LeanRoute(path, inference.transform, operation(summary, Options, TENSOR, TENSOR), v1_example)
+        for path, summary in (
+            ("/v1/models/{model}/layers/{layer}/transform", "Run one layer"),
+            ("/v1/models/{model}/transform", "Run a model's only layer, or a whole gMLP stack"),
+        )
     ),
-    LeanRoute(
-        "/v1/models/{model}/transform",
-        inference.transform,
-        operation("Run a model's only layer, or a whole gMLP stack", Options, TENSOR, TENSOR),
+    *(
+        LeanRoute(
+            path, v2_infer.infer, operation("Infer by the Open Inference Protocol", None, V2, V2_REPLY), v2_example
+        )
+        for path in ("/v2/models/{model}/infer", "/v2/models/{model}/versions/{version}/infer")
     ),
 ]
+PUBLIC = {*monitoring.PROBES, "/docs", "/openapi.json"}
 
-
-async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
-
-
-async def _no_options(request: Request) -> None:
-    for name in request.query_params:
-        raise RequestError("bad_option", f"there is no option {quoted(name)}; this route takes none")
-
-
-Current = Annotated[Service, Depends(_service)]
-health = APIRouter(prefix="/health", tags=["health"])
-v1 = APIRouter(prefix="/v1", tags=["models"], dependencies=[Depends(_no_options)])
-
-
-@health.get("/live")
-async def live() -> dict[str, bool]:
-    return {"live": True}
-
-
-@health.get("/ready")
-async def ready(service: Current) -> dict[str, bool]:
-    service.check_ready()
-    if service.board and not service.board.complete():
-        raise RequestError("loading", "some workers are still loading; try again shortly")
-    return {"ready": True}
+v1 = APIRouter(prefix="/v1", tags=["models"], dependencies=[NO_OPTIONS])
 
 
 @v1.get("/models")
@@ -78,7 +57,11 @@ async def _refuse(request: Request, error: Exception) -> Response:
         extra.update(error.headers or {})
         error = RequestError("wrong_method", f"this route takes {extra['Allow']}, not {request.method}")
     elif isinstance(error, HTTPException):
-        error = RequestError("unknown_route", f"there is no route {quoted(request.scope['path'])}; /docs lists them")
+        path = request.scope["path"]
+        hint = (
+            "; loading, unloading, shared memory, statistics and tracing are not implemented" if "/v2/" in path else ""
+        )
+        error = RequestError("unknown_route", f"there is no route {quoted(path)}; /docs lists them{hint}")
     elif isinstance(error, RequestValidationError):
         first = error.errors()[0]
         error = RequestError("bad_option", f"{first['loc'][-1]} is {quoted(first['input'])}: {first['msg']}")
@@ -100,7 +83,7 @@ def create_app(service: Service) -> Gateway:
         exception_handlers=dict.fromkeys((RequestError, HTTPException, RequestValidationError, Exception), _refuse),
     )
     app.state.service = service
-    for router in (v1, health):
+    for router in (v1, v2_metadata.router, monitoring.router):
         app.include_router(router)
     app.openapi = lambda: document(app, LEAN_ROUTES, service)  # type: ignore[method-assign]
-    return Gateway(service, LEAN_ROUTES, app)
+    return Gateway(service, LEAN_ROUTES, app, PUBLIC)

@@ -4,8 +4,9 @@ FastAPI's middleware and dependency solving cost more than a one-token request's
 """
 
 import asyncio
+import hmac
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..errors import RequestError, our_fault
 from ..service import Service
-from .exchange import CallerLeftError, Exchange, Watchdog
+from .exchange import CallerLeftError, Exchange
+from .watchdog import Watchdog
 
 log = logging.getLogger("ffnserve")
 
@@ -27,37 +29,58 @@ class LeanRoute(NamedTuple):
     path: str
     handler: Handler
     operation: dict[str, Any]  # its entry in OpenAPI
+    example: Callable[[list[list[int]]], object]  # a JSON body that holds these rows
 
 
 class Gateway:
-    def __init__(self, service: Service, routes: Sequence[LeanRoute], others: ASGIApp) -> None:
-        self.service, self.watchdog, self._others = service, Watchdog(), others
+    def __init__(self, service: Service, routes: Sequence[LeanRoute], others: ASGIApp, public: Collection[str]) -> None:
+        """`public` are the paths that need no API key."""
+        self.service, self.watchdog, self._others, self._public = service, Watchdog(), others, public
         self._patterns = [(compile_path(route.path)[0], route.handler) for route in routes]
         self._match = lru_cache(maxsize=1024)(self._search)
+        self._key = service.settings.api_key and service.settings.api_key.get_secret_value().encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        match = scope["type"] == "http" and self._match(scope["path"], scope.get("root_path", ""))
-        if not match:
-            return await self._others(scope, receive, send)
         exchange = Exchange(self.service, scope, receive, send)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        match = self._match(path)
+        if not match:
+            return await self._pass_on(exchange, path, receive)
         self.watchdog.add(exchange)
+        outcome = "disconnected"
         try:
             try:
+                if self._key and not self._admits(exchange):
+                    raise _unauthorized()
                 if scope["method"] != "POST":
                     raise RequestError("wrong_method", f"this route takes POST, not {scope['method']}")
-                return await match[0](exchange, **match[1])
+                await match[0](exchange, **match[1])
+                outcome = "ok"
+                return
             except (Exception, asyncio.CancelledError) as failure:
                 error = _explain(exchange, failure)
             # Outside the except block, so that the request's memory is already free.
             if error:
+                outcome = error.code
                 await exchange.refuse(error)
         finally:
+            self.service.metrics.requests[exchange.model, outcome] += 1
             self.watchdog.exchanges.discard(exchange)
             exchange.close()
 
-    def _search(self, path: str, root: str) -> tuple[Handler, dict[str, str]] | None:
+    async def _pass_on(self, exchange: Exchange, path: str, receive: Receive) -> None:
+        if self._key and path not in self._public and not self._admits(exchange):
+            return await exchange.refuse(_unauthorized())
+        await exchange.drain()  # None of FastAPI's routes takes a body.
+        await self._others(exchange.scope, receive, exchange.send_with_id)
+
+    def _admits(self, exchange: Exchange) -> bool:
+        scheme, _, token = exchange.headers.get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._key or b"")
+
+    def _search(self, path: str) -> tuple[Handler, dict[str, str]] | None:
         for pattern, handler in self._patterns:
-            if found := pattern.fullmatch(path.removeprefix(root)):
+            if found := pattern.fullmatch(path):
                 return handler, found.groupdict()
         return None
 
@@ -74,8 +97,13 @@ def _explain(exchange: Exchange, failure: BaseException) -> RequestError | None:
         return None
     if exchange.replying:
         raise failure
-    if isinstance(failure, RequestError):
+    if isinstance(failure, RequestError) and failure.code != "internal":
         # A future that holds the error would otherwise keep the request's frames in a cycle.
         return failure.with_traceback(None)
-    log.error("a request failed", exc_info=failure)
+    cause = None if isinstance(failure, RequestError) else failure  # The engine has logged its own.
+    log.error("request %s failed", exchange.id.decode(), exc_info=cause, extra={"request_id": exchange.id.decode()})
     return our_fault()
+
+
+def _unauthorized() -> RequestError:
+    return RequestError("unauthorized", "the API key is missing or wrong; send the header Authorization: Bearer KEY")

@@ -24,16 +24,23 @@ class Call:
     __slots__ = ("exchange", "job", "model", "name", "options")
 
     def __init__(self, exchange: Exchange, name: str, options: Options) -> None:
-        self.exchange, self.name, self.options = exchange, name, options
-        self.model = exchange.service.model(name)
+        self.exchange, self.name, self.model = exchange, name, exchange.service.model(name)
+        exchange.model = name
+        self.obey(options)
+
+    def obey(self, options: Options) -> None:
+        self.options, exchange = options, self.exchange
         if options.fingerprint is not None and options.fingerprint != self.model.manifest.fingerprint:
             raise RequestError(
                 "wrong_fingerprint",
-                f"model {quoted(name)} has fingerprint {self.model.manifest.fingerprint}, "
+                f"model {quoted(self.name)} has fingerprint {self.model.manifest.fingerprint}, "
                 f"not {quoted(options.fingerprint)}; it has been replaced",
             )
         if options.timeout:
             exchange.deadline = min(exchange.deadline, exchange.started + options.timeout)
+
+    def program(self, layer: str | None) -> Program:
+        return self.model.program(self.name, layer, self.options.part)
 
     async def read(self, program: Program) -> tuple[Embeddings, Codec]:
         """The body of a /v1 request, and its encoding."""
@@ -74,6 +81,9 @@ class Call:
         chunks = encode(output) if output.nbytes <= LARGE else await asyncio.to_thread(encode, output)
         job = self.job
         queue = job.started - job.queued if job.tokens else 0.0
+        metrics = self.exchange.service.metrics
+        metrics.tokens[self.name] += job.tokens
+        metrics.queue_seconds.observe(queue)
         headers.append((b"x-model-fingerprint", self.model.manifest.fingerprint.encode()))
         headers.append(
             (b"server-timing", b"queue;dur=%.3f, compute;dur=%.3f" % (queue * 1e3, job.compute_seconds * 1e3))
@@ -83,7 +93,7 @@ class Call:
 
 async def transform(exchange: Exchange, model: str, layer: str | None = None) -> None:
     call = Call(exchange, model, parse_options(Options, exchange.scope["query_string"]))
-    program = call.model.program(model, layer, call.options.part)
+    program = call.program(layer)
     embeddings, codec = await call.read(program)
     number_bytes = JSON_NUMBER_BYTES if codec is JSON else embeddings.dtype.itemsize
     output = await call.compute(program, embeddings, program.d_out, number_bytes)

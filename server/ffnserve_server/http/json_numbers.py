@@ -95,7 +95,7 @@ def read_embeddings(body: Body, expected: Expected) -> Embeddings:
 
 def _lengths(array: Any) -> list[int]:
     try:
-        return list(map(len, array))
+        return [len(item) for item in array]  # Unlike map, this lets other threads run.
     except TypeError:
         raise _uneven_nesting() from None
 

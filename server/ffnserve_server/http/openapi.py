@@ -12,6 +12,7 @@ from .codecs import CODECS
 from .gateway import LeanRoute
 from .options import Options
 from .status import STATUSES
+from .v2_infer import Input, Output
 
 Schema = dict[str, Any]
 
@@ -26,6 +27,24 @@ _EMBEDDINGS: Schema = {
 TENSOR: Schema = {media.decode(): {"schema": {"type": "string", "format": "binary"}} for media in CODECS} | {
     "application/json": {"schema": _EMBEDDINGS}
 }
+_V2_INPUT: Schema = Input.model_json_schema()
+_V2_INPUT["properties"]["data"] = {"type": "array", "items": {"anyOf": [{"type": "number"}, _VECTOR, _SEQUENCE]}}
+_V2_REQUEST: Schema = {
+    "type": "object",
+    "required": ["inputs"],
+    "properties": {
+        "id": {"type": "string"},
+        "inputs": {"type": "array", "items": _V2_INPUT, "minItems": 1, "maxItems": 1},
+        "outputs": {"type": "array", "items": Output.model_json_schema(), "maxItems": 1},
+        "parameters": {
+            "type": "object",
+            "description": "`layer`, and the options of /v1; `timeout` is in microseconds",
+        },
+    },
+}
+_BYTES: Schema = {"application/octet-stream": TENSOR["application/octet-stream"]}
+V2: Schema = {"application/json": {"schema": _V2_REQUEST}} | _BYTES
+V2_REPLY: Schema = {"application/json": {"schema": {"type": "object"}}} | _BYTES
 ERRORS: Schema = {
     str(status): {
         "description": ", ".join(code for code in STATUSES if STATUSES[code] == status),
@@ -33,6 +52,14 @@ ERRORS: Schema = {
     }
     for status in STATUSES.values()
 }
+
+
+def v1_example(rows: list[list[int]]) -> Schema:
+    return {"embeddings": rows}
+
+
+def v2_example(rows: list[list[int]]) -> Schema:
+    return {"inputs": [{"name": "embeddings", "datatype": "FP32", "shape": [len(rows), len(rows[0])], "data": rows}]}
 
 
 def operation(summary: str, options: type[Options] | None, body: Schema, reply: Schema) -> Schema:
@@ -59,6 +86,7 @@ def document(app: FastAPI, routes: Sequence[LeanRoute], service: Service) -> Sch
         entry = route.operation | {"parameters": in_path + route.operation["parameters"]}
         paths[route.path] = {"post": entry}
     spec["paths"] = paths | spec["paths"]
+    examples = {route.path: route.example for route in routes}
     for path, methods in spec["paths"].items():
         values, body = _example(service, needs_layer="{layer}" in path)
         for entry in methods.values():
@@ -66,17 +94,23 @@ def document(app: FastAPI, routes: Sequence[LeanRoute], service: Service) -> Sch
                 parameter | {"example": values[parameter["name"]]} if parameter["name"] in values else parameter
                 for parameter in entry.get("parameters", [])
             ]
-            if body and entry.get("requestBody", {}).get("content") is TENSOR:
-                example = {"application/json": {"schema": _EMBEDDINGS, "example": {"embeddings": body}}}
-                entry["requestBody"] = {"required": True, "content": example | TENSOR | example}
+            if body and path in examples:
+                content = entry["requestBody"]["content"]
+                shown = {"application/json": content["application/json"] | {"example": examples[path](body)}}
+                entry["requestBody"] = {"required": True, "content": shown | content | shown}  # JSON comes first.
+    if service.settings.api_key:
+        spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        spec["security"] = [{"key": []}]
     return spec
 
 
 def _example(service: Service, needs_layer: bool) -> tuple[Schema, list[list[int]]]:
     """Path parameters and rows for the loaded model that makes the shortest example."""
+    if service.state != "ready" or service.settings.api_key:  # This page needs no key, so it must name no model.
+        return {}, []
     choices = [
         (model.manifest.min_length * layer.spec.d_in, name, layer.spec, model.manifest.min_length)
-        for name, model in (service.repository.models if service.state == "ready" else {}).items()
+        for name, model in service.repository.models.items()
         for layer in list(model.layers.values())[:1]
         if needs_layer or model.whole
     ]
@@ -84,4 +118,4 @@ def _example(service: Service, needs_layer: bool) -> tuple[Schema, list[list[int
         return {}, []
     _, name, spec, length = min(choices, key=lambda choice: choice[0])
     row = [int(channel < 2) for channel in range(spec.d_in)]
-    return {"model": name, "layer": spec.name}, [row] * length
+    return {"model": name, "layer": spec.name, "version": "1"}, [row] * length

@@ -14,7 +14,7 @@ log = logging.getLogger("ffnserve")
 
 
 def serve(settings: Settings, resolve: Resolver) -> None:
-    configure_logs()
+    configure_logs(settings.log_format)
     shares = settings.shares()
     with _listen(settings) as listener:
         if len(shares) == 1:
@@ -30,5 +30,5 @@ def _listen(settings: Settings) -> socket.socket:
     except OSError as error:
         raise LoadError(f"cannot listen: {error.strerror}; choose another --host or --port") from error
     host = f"[{settings.host}]" if family == socket.AF_INET6 else settings.host
-    log.info("listening on http://%s:%d", host, listener.getsockname()[1])
+    log.info("listening on http%s://%s:%d", "s" if settings.ssl_certfile else "", host, listener.getsockname()[1])
     return listener

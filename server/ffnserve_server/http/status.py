@@ -8,6 +8,7 @@ Headers = list[tuple[bytes, bytes]]
 
 STATUSES = {
     "undecodable": 400,
+    "unauthorized": 401,
     "unknown_route": 404,
     "unknown_model": 404,
     "unknown_layer": 404,
@@ -31,7 +32,7 @@ STATUSES = {
     "draining": 503,
     "deadline": 504,
 }
-_EXTRA_HEADERS = {429: [(b"retry-after", b"1")], 503: [(b"retry-after", b"1")]}
+_EXTRA_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")], 503: [(b"retry-after", b"1")]}
 
 
 def error_reply(error: RequestError) -> tuple[int, Headers, bytes]:

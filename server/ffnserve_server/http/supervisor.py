@@ -78,7 +78,7 @@ def _work(
     slot: int,
     failures: "SimpleQueue[str]",
 ) -> None:
-    configure_logs()
+    configure_logs(settings.log_format)
     try:
         Worker(Service(settings, resolve, board, slot)).serve_on(listener)
     except (ValueError, OSError, ImportError) as error:

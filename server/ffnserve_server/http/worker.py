@@ -37,7 +37,16 @@ class Worker(uvicorn.Server):
             server_header=False,
             date_header=False,
             timeout_keep_alive=IDLE_SECONDS,
+            root_path=service.settings.root_path,
+            ssl_certfile=service.settings.ssl_certfile,
+            ssl_keyfile=service.settings.ssl_keyfile,
         )
+        try:
+            config.load()
+        except OSError as error:
+            raise LoadError(
+                f"--ssl-certfile and --ssl-keyfile must be a PEM certificate and its key: {error}"
+            ) from error
         super().__init__(config)
 
     def serve_on(self, listener: socket.socket) -> None:
@@ -50,6 +59,7 @@ class Worker(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._loading = asyncio.create_task(self._load())
+        self._housekeeping = asyncio.create_task(self._keep_house())
         if self.service.board and self.service.board.complete():
             # A replacement: the others are serving, so it must take no connection until it can too.
             while not self._loading.done() and not self.should_exit:
@@ -57,20 +67,29 @@ class Worker(uvicorn.Server):
         if not self.should_exit:
             await super().startup(sockets)
 
-    async def on_tick(self, counter: int) -> bool:
-        if counter % 5 == 0:
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # The port stays open meanwhile, so that probes and newcomers hear why they are turned away.
+        self.service.state = "draining"
+        self._loading.cancel()
+        accepted = set(self.gateway.watchdog.exchanges)
+        while accepted and not self.force_exit:
+            await asyncio.sleep(0.02)
+            accepted &= self.gateway.watchdog.exchanges
+        await super().shutdown(sockets)
+        self.service.stop()
+
+    async def _keep_house(self) -> None:
+        supervisor = multiprocessing.parent_process()
+        while True:
+            await asyncio.sleep(0.25)
             now = time.monotonic()
             for connection in list(self.server_state.connections):
                 assert isinstance(connection, Connection)
                 connection.inspect(now, self.service.settings.timeout)
-        supervisor = multiprocessing.parent_process()
-        return self.should_exit or (supervisor is not None and not supervisor.is_alive())
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.service.state = "draining"
-        self._loading.cancel()
-        await super().shutdown(sockets)
-        self.service.stop()
+            if supervisor and not supervisor.is_alive():
+                self.should_exit = True
+            if self.service.state == "ready":
+                self.service.post()
 
     async def _load(self) -> None:
         try:
@@ -80,6 +99,7 @@ class Worker(uvicorn.Server):
             return
         if not self.service.board:
             log.info("ready")
+        self._watching = asyncio.create_task(self.service.watch())
 
     def _die(self, reason: str) -> None:
         self.failure = LoadError(f"the worker stopped, because {reason}")

@@ -1,0 +1,74 @@
+"""One worker's counts, as plain numbers that cost a request almost nothing and that add up across workers."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from itertools import accumulate
+
+# The names are public: operators' dashboards and alerts use them. Each is preceded by ffnserve_.
+FAMILIES = {
+    "requests": ("counter", "Inference requests, by outcome: ok, disconnected, or an error code"),
+    "tokens": ("counter", "Tokens computed for requests that succeeded"),
+    "batch_tokens": ("histogram", "Tokens in a batch"),
+    "queue_seconds": ("histogram", "From a request being queued to its first batch"),
+    "compute_seconds": ("histogram", "The time of a batch on the device"),
+    "device_busy_seconds": ("counter", "Time spent running batches"),
+    "pending_bytes": ("gauge", "Bytes being received, queued or sent"),
+    "pending_limit_bytes": ("gauge", "The worker's share of --max-pending-bytes"),
+    "model_loaded": ("gauge", "Workers that serve this model with this fingerprint"),
+    "model_failed": ("gauge", "Workers in which this model, or its update, failed to load"),
+}
+_SECONDS = [1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30]
+
+# The family, the suffix of this series' name, its labels, and its value.
+Sample = tuple[str, str, dict[str, str], float]
+
+
+class Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds, self._counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self.sum += value
+
+    def samples(self, family: str) -> Iterator[Sample]:
+        for bound, count in zip([*map(float, self._bounds), "+Inf"], accumulate(self._counts), strict=True):
+            yield family, "_bucket", {"le": str(bound)}, count
+        yield family, "_count", {}, sum(self._counts)
+        yield family, "_sum", {}, self.sum
+
+
+class Metrics:
+    def __init__(self, earlier: Sequence[Sample]) -> None:
+        """`earlier` is what the worker that this one replaces had counted."""
+        self._earlier = [sample for sample in earlier if FAMILIES[sample[0]][0] != "gauge"]
+        self.requests = Counter[tuple[str, str]]()  # by model, if it is a loaded one, and outcome
+        self.tokens = Counter[str]()
+        self.batch_tokens = Histogram([1 << power for power in range(15)])
+        self.queue_seconds, self.compute_seconds = Histogram(_SECONDS), Histogram(_SECONDS)
+
+    def keep_only(self, models: Collection[str]) -> None:
+        """Labels stay bounded, however many names come and go."""
+        kept = {"", *models}
+        self.requests = Counter({key: count for key, count in self.requests.items() if key[0] in kept})
+        self.tokens = Counter({model: count for model, count in self.tokens.items() if model in kept})
+        self._earlier = [sample for sample in self._earlier if sample[2].get("model", "") in kept]
+
+    def samples(self) -> Iterator[Sample]:
+        yield from self._earlier
+        for (model, outcome), count in self.requests.items():
+            yield "requests", "_total", {"model": model, "outcome": outcome}, count
+        for model, count in self.tokens.items():
+            yield "tokens", "_total", {"model": model}, count
+        for family in ("batch_tokens", "queue_seconds", "compute_seconds"):
+            yield from getattr(self, family).samples(family)
+
+
+def added(samples: Iterator[Sample]) -> list[Sample]:
+    """One sample for each series."""
+    totals: dict[tuple[str, str, tuple[tuple[str, str], ...]], float] = {}
+    for family, suffix, labels, value in samples:
+        key = family, suffix, tuple(labels.items())
+        totals[key] = totals.get(key, 0) + value
+    return [(family, suffix, dict(labels), value) for (family, suffix, labels), value in totals.items()]

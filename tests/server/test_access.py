@@ -1,0 +1,103 @@
+import json
+import ssl
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import trustme
+from prometheus_client.parser import text_string_to_metric_families
+
+from ffnserve_server.metrics import FAMILIES
+from ffnserve_server.settings import Settings
+from tests.support import RAW, ROOT, command, hosted, rows, served, until
+
+PATH = "/v1/models/block/transform"
+
+
+def test_a_key_guards_all_but_the_probes_and_static_pages(repository):
+    with served(repository, "--log-format", "json", env={"FFNSERVE_API_KEY": "sesame\n"}) as server:
+        for path in ("/health/live", "/health/ready", "/v2/health/ready", "/docs", "/openapi.json"):
+            assert server.get(path).status == 200
+        assert b"narrow" not in server.get("/openapi.json").body
+        for wrong in (
+            {},
+            {"Authorization": "Bearer sesam"},
+            {"Authorization": "sesame"},
+            {"Authorization": "Bearer é"},
+        ):
+            for path in ("/v1/models", "/metrics", "/v2", "/nowhere", "/health/live/../../metrics"):
+                server.get(path, **wrong).refused(401, "unauthorized")
+            for path in (PATH, "/v2/models/block/infer"):
+                server.post(path, bytes(32), RAW, **wrong).refused(401, "unauthorized")
+        assert server.post(PATH, bytes(32), RAW, Authorization="bearer sesame").status == 200
+    assert "sesame" not in "".join(server.log)
+    assert all(json.loads(line)["level"] == "INFO" for line in server.log)
+
+
+def test_an_empty_key_does_not_leave_the_server_open():
+    assert "--api-key" in command("serve", "--api-key", "").stderr
+
+
+def test_tls_and_a_root_path(repository, tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(context)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
+    with hosted(repository, ssl_certfile=tmp_path / "both.pem", root_path="/ffn/") as server:
+
+        def ask(path, body=None):
+            request = urllib.request.Request(f"https://127.0.0.1:{server.port}{path}", body, {"Content-Type": RAW})
+            with urllib.request.urlopen(request, context=context) as reply:
+                return reply.read()
+
+        assert len(ask(PATH, rows(90_000, 8).tobytes())) == 90_000 * 32
+        assert b"/ffn/openapi.json" in ask("/docs")
+        assert json.loads(ask("/openapi.json"))["servers"] == [{"url": "/ffn"}]
+    assert "PEM" in command("serve", repository, "--port", 0, "--ssl-certfile", __file__).stderr.splitlines()[-1]
+
+
+def test_request_ids_are_kept_or_made_and_name_a_failure_in_the_log(held, caplog):
+    made = {held.get(path, **{"X-Request-ID": "a b"}).headers["X-Request-ID"] for path in ("/v2", "/nowhere", PATH)}
+    assert len(made - {"a b"}) == 3
+    held.hold.fail_on = 0
+    held.hold.release()
+    assert held.post(PATH, bytes(32), RAW, **{"X-Request-ID": "mine"}).headers["X-Request-ID"] == "mine"
+    assert "request mine failed" in caplog.text
+
+
+def scrape(server):
+    families = text_string_to_metric_families(server.get("/metrics").body.decode())
+    return {(s.name.removeprefix("ffnserve_"), *s.labels.values()): s.value for f in families for s in f.samples}
+
+
+def test_metrics_add_up_over_workers_and_strangers_make_no_labels(repository, pool):
+    with served(repository / "block", "--workers", 2, "--max-pending-bytes", 10**6) as server:
+        list(pool.map(lambda _: server.transform("block", rows(3, 8)), range(60)))
+        for number in range(5):
+            server.post(f"/v1/models/stranger{number}/transform", b"", RAW)
+        expected = {
+            ("requests_total", "block", "ok"): 60,
+            ("requests_total", "", "unknown_model"): 5,
+            ("tokens_total", "block"): 180,
+            ("batch_tokens_sum",): 180,
+            ("queue_seconds_bucket", "+Inf"): 60,
+            ("pending_limit_bytes", "1"): 500_000,
+            ("model_loaded", server.get("/v1/models/block").json()["fingerprint"], "block"): 2,
+        }
+        until(lambda: all(expected.items() <= found.items() for found in pool.map(scrape, [server] * 10)), 30)
+        assert "stranger" not in str(scrape(server))
+
+
+def test_every_setting_and_metric_is_documented():
+    page = (ROOT / "docs/operations.md").read_text()
+    assert [name for name in Settings.model_fields if f"`--{name.replace('_', '-')}" not in page] == ["sources"]
+    assert not [name for name in FAMILIES if f"`ffnserve_{name}" not in page]
+
+
+def test_schemathesis_finds_no_fault(server, tmp_path):
+    (tmp_path / "schemathesis.toml").write_text('[parameters]\nmodel = "block"\nlayer = "0"\n"query.timeout" = 60\n')
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    options = ["--checks", checks, "--max-examples", "20", "--seed", "0", "--request-timeout", "20"]
+    tool = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", *options]
+    done = subprocess.run([*tool, "--phases", "examples,fuzzing"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
