@@ -4,17 +4,15 @@ The images are scikit-learn's copy of "Optical Recognition of Handwritten Digits
 Needs: pip install scikit-learn
 """
 
-import io
 import tempfile
-import urllib.request
 
-import numpy as np
 import torch
 from serving import serving
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
 
+from ffnserve import Client
 from ffnserve_export import export
 from ffnserve_models import GMLP
 
@@ -42,11 +40,7 @@ for _ in range(EPOCHS):
 with torch.no_grad(), tempfile.TemporaryDirectory() as repository:
     export(gmlp, f"{repository}/digits")
     with serving(repository) as url:
-        np.save(body := io.BytesIO(), embed(test_x).numpy())
-        request = urllib.request.Request(
-            f"{url}/v1/models/digits/transform", body.getvalue(), {"Content-Type": "application/x-npy"}
-        )
-        mixed = torch.tensor(np.load(io.BytesIO(urllib.request.urlopen(request).read())))
+        mixed = Client(url).transform("digits", embed(test_x))
     served, local = head(mixed.mean(1)).argmax(1), head(gmlp(embed(test_x)).mean(1)).argmax(1)
 
 print(f"right on {(served == test_y).float().mean():.1%} of {len(test_y)} held-out images")

@@ -1,3 +1,40 @@
-"""ffnserve: an inference server for the feed-forward and gMLP blocks of real models."""
+"""The client of ffnserve, an inference server for the feed-forward and gMLP blocks of real models."""
 
-__all__: list[str] = []
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .async_client import AsyncClient
+    from .client import Client
+    from .errors import (
+        AuthenticationError,
+        DeadlineError,
+        FfnserveError,
+        InvalidRequestError,
+        ModelChangedError,
+        NotFoundError,
+        UnavailableError,
+    )
+    from .offloading import load_offloaded, offload
+
+__all__ = [
+    "AsyncClient",
+    "AuthenticationError",
+    "Client",
+    "DeadlineError",
+    "FfnserveError",
+    "InvalidRequestError",
+    "ModelChangedError",
+    "NotFoundError",
+    "UnavailableError",
+    "load_offloaded",
+    "offload",
+]
+_HOMES = {"AsyncClient": "async_client", "Client": "client", "load_offloaded": "offloading", "offload": "offloading"}
+
+if not TYPE_CHECKING:
+    # On first use, because the command must set NumPy's thread count before anything imports it.
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f".{_HOMES.get(name, 'errors')}", __name__), name)

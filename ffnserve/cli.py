@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+from .errors import FfnserveError
 from .extras import MissingExtraError, require
 
 
@@ -58,7 +60,7 @@ def _flag(name: str) -> str:
 def _export(parser: _Parser, arguments: list[str]) -> None:
     """export a checkpoint's FFN layers to a model folder"""
     parser.add_argument("source", metavar="SOURCE", help="a Hugging Face id, ID@REVISION, or a checkpoint folder")
-    parser.add_argument("--out", required=True, type=Path, metavar="REPO/NAME", help="the model's folder")
+    parser.add_argument("--out", required=True, type=_path, metavar="REPO/NAME", help="the model's folder")
     parser.add_argument("--layers", metavar="L", help="only these layers, such as 0,3-5 or encoder.0-5")
     parser.add_argument("--precision", choices=["fp32", "fp16", "bf16", "int8"], default="fp32")
     parser.add_argument("--subfolder", metavar="F", help="where the checkpoint is within SOURCE")
@@ -70,13 +72,66 @@ def _export(parser: _Parser, arguments: list[str]) -> None:
 
     files = Files(options.source, options.subfolder)
     manifest = export_checkpoint(files, options.out, options.layers, options.precision, options.force)
-    size = sum((options.out.expanduser() / name).stat().st_size for name in manifest.files())
+    size = sum((options.out / name).stat().st_size for name in manifest.files())
     error = manifest.measured_error
     print(f"{options.out}: {len(manifest.layers)} layers in {manifest.precision}, {size / 1e6:.1f} MB")
     print(f"relative error of a row: median {error.median:.1e}, max {error.max:.1e} (on {error.verified_on})")
 
 
-_COMMANDS: dict[str, Callable[[_Parser, list[str]], None]] = {"serve": _serve, "export": _export}
+def _transform(parser: _Parser, arguments: list[str]) -> None:
+    """send the vectors in a file through a running server"""
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("input", type=_path, metavar="INPUT", help="a .npy, .safetensors, .jsonl or .parquet file")
+    parser.add_argument("--out", required=True, type=_path, metavar="OUTPUT", help="in any of those formats")
+    parser.add_argument("--layer", metavar="L")
+    parser.add_argument("--part", choices=["block", "mlp"], default="block")
+    parser.add_argument("--column", metavar="C", help="the column or tensor that holds the vectors")
+    parser.add_argument("--url", help="default: FFNSERVE_URL, or http://127.0.0.1:8000")
+    parser.add_argument("--api-key", metavar="KEY", help="default: FFNSERVE_API_KEY")
+    options = parser.parse_args(arguments)
+    from .client import Client
+    from .files.job import transform_file
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the partial output is removed
+    info = Client(options.url, options.api_key).describe(options.model, options.layer)
+    # A wrong address fails at once, but a job that has begun waits a few minutes for a server that restarts.
+    patient = Client(options.url, options.api_key, timeout=info["limits"]["timeout"] + 5, retries=25)
+    transform_file(patient, info, options.input, options.out, options.layer, options.part, options.column)
+
+
+def _capture(parser: _Parser, arguments: list[str]) -> None:
+    """turn text into a layer's real input, and print its tokens"""
+    parser.add_argument("source", metavar="SOURCE", help="a Hugging Face id, ID@REVISION, or a checkpoint folder")
+    parser.add_argument("text", metavar="TEXT")
+    parser.add_argument("--layer", required=True, metavar="L")
+    parser.add_argument("--part", choices=["block", "mlp"], default="block")
+    parser.add_argument("--out", required=True, type=_path, metavar="X.npy")
+    options = parser.parse_args(arguments)
+    if options.out.suffix.lower() != ".npy":
+        parser.error("--out must end in .npy")
+    require("capturing", "transformers")
+    import numpy as np
+
+    from .files.job import whole_or_nothing
+    from .remote.capture import capture
+
+    tokens, rows = capture(options.source, options.text, options.layer, options.part)
+    with whole_or_nothing(options.out) as file:
+        np.save(file, rows)
+    for number, token in enumerate(tokens):
+        print(f"{number}\t{token!r}")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+_COMMANDS: dict[str, Callable[[_Parser, list[str]], None]] = {
+    "serve": _serve,
+    "export": _export,
+    "transform": _transform,
+    "capture": _capture,
+}
 
 
 def show_warnings_plainly() -> None:
@@ -97,7 +152,7 @@ def main() -> None:
     show_warnings_plainly()
     try:
         run(_Parser(prog=f"ffnserve {name}", description=run.__doc__, allow_abbrev=False), sys.argv[2:])
-    except (ValueError, OSError, MissingExtraError) as error:
+    except (ValueError, OSError, MissingExtraError, FfnserveError) as error:
         sys.exit(f"ffnserve {name}: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -3,8 +3,9 @@
 from importlib.util import find_spec
 
 _MODULES = {
-    "cpu": ("onnxruntime", "fastapi", "simdjson", "pydantic_settings", "uvloop"),
+    "cpu": ("onnxruntime", "fastapi", "simdjson", "pydantic_settings", "uvloop", "prometheus_client"),
     "export": ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub"),
+    "parquet": ("pyarrow",),
     "transformers": ("torch", "transformers"),
 }
 

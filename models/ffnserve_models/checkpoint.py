@@ -1,6 +1,7 @@
 """Builds one block at a time from a transformers checkpoint, as its row of the family table says."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _OLD_NAMES = {"weight": "gamma", "bias": "beta"}
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     prefix: str
     stack: Stack
     projections: Projections
@@ -40,6 +41,24 @@ def family_of(config: dict[str, Any], label: str) -> Family:
     )
 
 
+def locate(family: Family, tensors: Collection[str], label: str) -> dict[str, Place]:
+    """Where each layer is, among these tensor names."""
+    places: dict[str, Place] = {}
+    for stack in family.stacks:
+        before, after = map(re.escape, stack.path.split("{}"))
+        found: dict[int, Place] = {}
+        for projections in family.projections:
+            pattern = re.compile(rf"((?:.+\.)?{before}(\d+){after}\.){re.escape(projections.up)}\.weight")
+            for match in filter(None, map(pattern.fullmatch, tensors)):
+                place = Place(match[1], stack, projections)
+                if (other := found.setdefault(int(match[2]), place)) != place:
+                    raise CheckpointError(
+                        f"{label} holds two models, at {other.prefix} and {place.prefix}; save them apart"
+                    )
+        places |= {f"{stack.name}.{number}".lstrip("."): found[number] for number in sorted(found)}
+    return places
+
+
 class Checkpoint:
     def __init__(self, files: Files) -> None:
         self.files = files
@@ -48,7 +67,7 @@ class Checkpoint:
         # Settled before any weights are downloaded.
         self._activations = {stack: self._activation(stack) for stack in self._family.stacks}
         self.tensors = Tensors(files)
-        self._places = {name: place for stack in self._family.stacks for name, place in self._find(stack).items()}
+        self._places = locate(self._family, self.tensors.locations, files.label)
         if not self._places:
             raise CheckpointError(f"{files.label} has none of the FFN tensors of a {self.config['model_type']} model")
         self.layers = list(self._places)
@@ -110,16 +129,3 @@ class Checkpoint:
                 f"{self.files.label} uses the activation {name!r}; supported are {', '.join(ACTIVATION_NAMES)}"
             )
         return ACTIVATION_NAMES[name]
-
-    def _find(self, stack: Stack) -> dict[str, _Place]:
-        before, after = map(re.escape, stack.path.split("{}"))
-        found: dict[int, _Place] = {}
-        for projections in self._family.projections:
-            pattern = re.compile(rf"((?:.+\.)?{before}(\d+){after}\.){re.escape(projections.up)}\.weight")
-            for match in filter(None, map(pattern.fullmatch, self.tensors.locations)):
-                place = _Place(match[1], stack, projections)
-                if (other := found.setdefault(int(match[2]), place)) != place:
-                    raise CheckpointError(
-                        f"{self.files.label} holds two models, at {other.prefix} and {place.prefix}; save them apart"
-                    )
-        return {f"{stack.name}.{number}".lstrip("."): found[number] for number in sorted(found)}

@@ -50,6 +50,16 @@ class Files:
         statuses = {str(path): path.stat() for path in sorted(self._folder.resolve().iterdir()) if path.is_file()}
         return repr([(name, status.st_size, status.st_mtime_ns) for name, status in statuses.items()])
 
+    def for_transformers(self) -> dict[str, Any]:
+        """Arguments with which `from_pretrained` reads these same files, and runs none of their code."""
+        self.get("config.json")  # settles the revision
+        revision = {"revision": self._revision} if self._repo else {}
+        return {
+            "pretrained_model_name_or_path": self._repo or str(self._folder),
+            "trust_remote_code": False,
+            **revision,
+        }
+
     def has(self, name: str) -> bool:
         try:
             self.get(name)

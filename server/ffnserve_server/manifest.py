@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_validator
 
-from .errors import LoadError, quoted
+from .errors import LoadError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -105,31 +103,3 @@ def content_name(path: Path) -> str:
     """The name that this file has in a model folder."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32] + path.suffix
-
-
-def select_layers(names: Sequence[str], selection: str | None) -> list[str]:
-    """Those of `names` that a selection such as `0,3-5` or `encoder.0-5` picks."""
-    if selection is None:
-        return list(names)
-    chosen = set()
-    for item in selection.split(","):
-        match = re.fullmatch(r"([a-z]+\.|)([0-9]{1,9})(?:-(?:\1)?([0-9]{1,9}))?", "".join(item.split()))
-        if not match or int(match[3] or match[2]) < int(match[2]):
-            raise LoadError(f"{quoted(item)} is not a layer or a range; write them as 0,3-5 or encoder.0-5")
-        for number in range(int(match[2]), int(match[3] or match[2]) + 1):
-            if (name := f"{match[1]}{number}") not in names:
-                raise LoadError(f"there is no layer {name}; the layers are {describe_layers(names)}")
-            chosen.add(name)
-    return [name for name in names if name in chosen]
-
-
-def describe_layers(names: Sequence[str]) -> str:
-    """The shortest selection that picks `names`."""
-    runs: list[tuple[str, int, int]] = []
-    for name in names:
-        stack, dot, number = name.rpartition(".")
-        if runs and runs[-1][0] == stack + dot and runs[-1][2] + 1 == int(number):
-            runs[-1] = (*runs[-1][:2], int(number))
-        else:
-            runs.append((stack + dot, int(number), int(number)))
-    return ",".join(f"{stack}{first}" + (f"-{last}" if last > first else "") for stack, first, last in runs)

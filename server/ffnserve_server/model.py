@@ -5,7 +5,8 @@ from pathlib import Path
 
 from .engine import TOLERANCES, Device, LoadedLayer, Program
 from .errors import LoadError, RequestError, quoted
-from .manifest import Part, content_name, describe_layers, read_manifest, select_layers
+from .manifest import Part, content_name, read_manifest
+from .selection import describe_layers, select_layers
 
 
 class Model:

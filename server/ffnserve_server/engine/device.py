@@ -55,7 +55,8 @@ def session_options(threads: int) -> ort.SessionOptions:
 
 def open_session(graph: Path, weights: str | None, options: ort.SessionOptions, provider: Any) -> ort.InferenceSession:
     # Left to itself, onnxruntime keeps weight files mapped, and copying a model over its folder kills the process.
-    if weights:
+    # It cannot take a copy of 2 GB or more.
+    if weights and graph.with_name(weights).stat().st_size < 1 << 31:
         content = np.memmap(graph.with_name(weights), mode="r")
         options.add_external_initializers_from_files_in_memory([weights], [content], [len(content)])
     return ort.InferenceSession(graph, options, [provider], enable_fallback=0)

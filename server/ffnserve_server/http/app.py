@@ -51,6 +51,13 @@ async def describe_model(model: str, service: Current) -> ModelInfo:
     return ModelInfo.of(model, service.model(model), service)
 
 
+@v1.get("/models/{model}/layers/{layer}")
+async def describe_layer(model: str, layer: str, service: Current) -> ModelInfo:
+    """The model, with only this layer listed. A proxy that routes by layer sends this to the right shard."""
+    found = service.model(model)
+    return ModelInfo.of(model, found, service, [found.layer(model, layer)])
+
+
 async def _refuse(request: Request, error: Exception) -> Response:
     extra: dict[str, str] = {}
     if isinstance(error, HTTPException) and error.status_code == 405:

@@ -1,9 +1,11 @@
 """What the model routes say."""
 
+from collections.abc import Sequence
 from typing import Self
 
 from pydantic import BaseModel, Field
 
+from ..engine import LoadedLayer
 from ..manifest import Kind, MeasuredError, Part, Precision
 from ..model import Model
 from ..service import Service
@@ -47,7 +49,7 @@ class ModelInfo(BaseModel):
     layers: list[LayerInfo]
 
     @classmethod
-    def of(cls, name: str, model: Model, service: Service) -> Self:
+    def of(cls, name: str, model: Model, service: Service, layers: Sequence[LoadedLayer] = ()) -> Self:
         limits = {"max_batch_tokens": service.batch_tokens, "max_pending_bytes": service.budget.limit}
         return cls(
             **model.manifest.model_dump(include=set(cls.model_fields) - {"layers"}),
@@ -57,7 +59,7 @@ class ModelInfo(BaseModel):
             limits=Limits(**service.settings.model_dump() | limits),
             layers=[
                 LayerInfo(**layer.spec.model_dump(exclude={"parts"}), parts=list(layer.programs))
-                for layer in model.layers.values()
+                for layer in layers or model.layers.values()
             ],
         )
 

@@ -1,0 +1,53 @@
+"""SmolLM2 with its FFNs on a server on loopback, beside the same model whole: speed, memory and bf16's difference."""
+
+import multiprocessing
+import re
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+from harness import ffnserve
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ffnserve import Client, load_offloaded
+
+SOURCE, NAME, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM2-135M-Instruct", 64
+
+
+def load(url, dtype=torch.float32):
+    if url:
+        return load_offloaded(SOURCE, Client(url), NAME, dtype=dtype)
+    return AutoModelForCausalLM.from_pretrained(SOURCE, dtype=dtype)
+
+
+def prompt():
+    return AutoTokenizer.from_pretrained(SOURCE)("The history of basketball began", return_tensors="pt")
+
+
+def speed(model):
+    inputs, start = prompt(), time.perf_counter()
+    model.generate(**inputs, do_sample=False, min_new_tokens=TOKENS, max_new_tokens=TOKENS)
+    return TOKENS / (time.perf_counter() - start)
+
+
+def peak_megabytes(url):
+    speed(load(url))
+    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+if __name__ == "__main__":
+    with ffnserve(SOURCE, "--device", "cpu") as server, torch.no_grad():
+        whole, hollow = load(None), load(server.url)
+        for threads in sorted({1, torch.get_num_threads()}):
+            torch.set_num_threads(threads)
+            local, remote = map(median, zip(*[(speed(whole), speed(hollow)) for _ in range(5)], strict=True))
+            print(f"{threads} threads: {local:.1f} tokens a second whole, {remote:.1f} remote ({remote / local:.2f})")
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            before, after = pool.map(peak_megabytes, [None, server.url], chunksize=1)
+        weights = 4 * (whole.num_parameters() - hollow.num_parameters()) / 1e6
+        print(f"peak memory: {before:.0f} MB whole, {after:.0f} MB offloaded; the FFN weights are {weights:.0f} MB")
+        exact = whole(**prompt()).logits
+        for name, url in (("whole", None), ("offloaded", server.url)):
+            errors = (load(url, torch.bfloat16)(**prompt()).logits - exact).norm(dim=-1) / exact.norm(dim=-1)
+            print(f"bf16, {name}: a token's logits differ from fp32's by a median {errors.median():.1e}")

@@ -1,0 +1,37 @@
+"""Whole transformers models whose FFNs run on the server. torch is imported only once these are called."""
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from .client import Client
+from .extras import require
+
+if TYPE_CHECKING:
+    from .remote.swapping import Offloaded
+
+Layers = str | Iterable[int | str] | None
+
+
+def offload(hf_model: Any, client: Client, name: str, layers: Layers = None) -> "Offloaded":
+    """Replaces the model's MLPs, in place, with calls to the served model `name`, and frees their weights.
+
+    `layers` is a list or a selection such as "0,3-5". Nothing changes unless every served layer matches the model's.
+    """
+    require("offloading", "transformers")
+    from .remote.swapping import swap_checked
+
+    return swap_checked(hf_model, client, name, layers)
+
+
+def load_offloaded(
+    source: str | os.PathLike[str], client: Client, name: str, layers: Layers = None, **options: Any
+) -> Any:
+    """Loads a checkpoint as `offload` would leave it, without ever holding its FFN weights.
+
+    `source` is a Hub id, ID@REVISION or a folder. `options`, such as `dtype`, go to transformers' `from_pretrained`.
+    """
+    require("offloading", "transformers")
+    from .remote.loading import load
+
+    return load(os.fspath(source), client, name, layers, options)

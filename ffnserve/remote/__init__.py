@@ -1,0 +1,1 @@
+"""What needs transformers: offloading a model's FFNs, and capturing their inputs."""

@@ -1,0 +1,127 @@
+import gc
+import shutil
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+from ffnserve import Client, ModelChangedError, load_offloaded, offload
+from ffnserve.remote.capture import capture
+from ffnserve.remote.swapping import SUPPORTED
+from ffnserve_export.exporter import export_checkpoint
+from ffnserve_models.checkpoint import Checkpoint
+from ffnserve_models.files import Files
+from tests.judges import observe, sample_inputs, small_config
+from tests.support import DISTILGPT2, MINILM, SMOL, TEXT, command, hosted, randomised, row_error
+
+
+def greedy(model, source, count=64):
+    inputs = AutoTokenizer.from_pretrained(source)("The history of basketball began", return_tensors="pt")
+    return model.generate(**inputs, do_sample=False, min_new_tokens=count, max_new_tokens=count).tolist()
+
+
+@pytest.mark.parametrize("source", [DISTILGPT2, SMOL])
+def test_four_clients_at_once_generate_the_same_64_tokens_as_locally(exported, pool, source):
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    local, matrix = greedy(model, source), weakref.ref(next(p for n, p in model.named_parameters() if ".mlp." in n))
+    with hosted(exported(source)) as server:
+        offload(model, Client(server.url), "real")
+        gc.collect()
+        assert matrix() is None
+        hollow = load_offloaded(source, Client(server.url), "real", dtype=torch.float32)
+        assert type(hollow) is type(model)
+        assert not any(".mlp." in name for name in hollow.state_dict())
+        assert list(pool.map(greedy, [model, hollow] * 2, [source] * 4)) == [local] * 4
+
+
+@torch.no_grad()
+def test_sentence_embeddings_are_the_same_and_a_bf16_model_is_close(exported):
+    inputs = AutoTokenizer.from_pretrained(MINILM)([TEXT, "Short."], padding=True, return_tensors="pt")
+
+    def embed(model):
+        return (model(**inputs).last_hidden_state.float() * inputs.attention_mask[..., None]).sum(1).numpy()
+
+    with hosted(exported(MINILM)) as server:
+        for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 3e-2)):
+            local = embed(model := AutoModel.from_pretrained(MINILM, dtype=dtype))
+            assert offload(model, Client(server.url), "real", layers=[0, 2]).layers == ["0", "2"]
+            assert len(offload(model, Client(server.url), "real").layers) == 6
+            for remote in (model, load_offloaded(MINILM, Client(server.url), "real", "1-4", dtype=dtype)):
+                assert row_error(embed(remote), local) < tolerance
+
+
+class LocalClient:
+    """Answers from the checkpoint's own blocks, so that every family is tried without an export for each."""
+
+    def __init__(self, folder):
+        self.checkpoint = Checkpoint(Files(str(folder)))
+
+    def describe(self, name, layer):
+        digests = self.checkpoint.tensors.digests
+        return {
+            "fingerprint": "f",
+            "tf32": False,
+            "measured_error": {"max": 0},
+            "layers": [{"d_in": 16}],
+            "source_digests": digests,
+        }
+
+    def transform(self, name, x, layer, part, **_):
+        return self.checkpoint.read(layer).mlp(x)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("model_type", SUPPORTED)
+def test_every_supported_family_is_swapped_in_the_right_place(tmp_path, model_type):
+    (model := randomised(AutoModel.from_config(small_config(model_type)))).save_pretrained(tmp_path)
+    inputs, client, size = sample_inputs(model), LocalClient(tmp_path), model.num_parameters()
+    local = model(**inputs).last_hidden_state.numpy()
+    assert offload(model, client, "m").layers == client.checkpoint.layers
+    for remote in (model, load_offloaded(tmp_path, client, "m")):
+        assert remote.num_parameters() == model.num_parameters() < size
+        assert row_error(remote(**inputs).last_hidden_state.numpy(), local) < 1e-5
+
+
+def test_other_weights_a_change_midway_and_a_backward_pass_each_fail_clearly(tmp_path):
+    model = randomised(transformers.GPT2Model(small_config("gpt2")))
+    model.save_pretrained(tmp_path / "source")
+    export_checkpoint(Files(str(tmp_path / "source")), tmp_path / "m")
+    other = AutoModel.from_pretrained(tmp_path / "source")
+    other.h[2].mlp.c_proj.weight.data *= 1.01
+    other.save_pretrained(tmp_path / "other")
+    with hosted(tmp_path / "m") as server:
+        client = Client(server.url)
+        with pytest.raises(ModelChangedError, match=r"layer 2 .* probe row"):
+            offload(other, client, "m")
+        assert other.num_parameters() == model.num_parameters()
+        with pytest.raises(ModelChangedError, match="files are not those"):
+            load_offloaded(tmp_path / "other", client, "m")
+        with pytest.raises(ValueError, match=r"cannot offload a bart model.*llama"):
+            offload(transformers.BartModel(small_config("bart")), client, "m")
+        offload(model, client, "m")
+        with pytest.raises(RuntimeError, match="backward pass reached"):
+            model(**sample_inputs(model)).last_hidden_state.sum().backward()
+        shutil.rmtree(tmp_path / "m")
+        export_checkpoint(Files(str(tmp_path / "other")), tmp_path / "m")
+        server.service.repository.refresh()
+        with pytest.raises(ModelChangedError, match="replaced"):
+            model(**sample_inputs(model))
+
+
+@pytest.mark.parametrize("source", [DISTILGPT2, MINILM])
+def test_capture_gives_what_the_layer_receives(source):
+    inputs = AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt")
+    seen = observe(AutoModel.from_pretrained(source), **inputs)
+    for part in ("block", "mlp"):
+        assert row_error(capture(source, TEXT, "3", part)[1], seen["3", part][0]) < 1e-5
+    with pytest.raises(ValueError, match="the model takes 1 to"):
+        capture(source, TEXT * 100, "3", "mlp")
+
+
+def test_the_capture_command_prints_its_tokens(tmp_path):
+    done = command("capture", DISTILGPT2, "Michael Jordan", "--layer", 2, "--out", tmp_path / "x.npy")
+    assert done.stdout == "0\t'Michael'\n1\t' Jordan'\n"
+    assert np.load(tmp_path / "x.npy").shape == (2, 768)
