@@ -48,3 +48,5 @@ class AsyncClient:
     models = _awaited(Client.models)
     describe = _awaited(Client.describe)
     transform = _awaited(Client.transform)
+    neurons = _awaited(Client.neurons)
+    neuron = _awaited(Client.neuron)

@@ -64,6 +64,7 @@ def _export(parser: _Parser, arguments: list[str]) -> None:
     parser.add_argument("--layers", metavar="L", help="only these layers, such as 0,3-5 or encoder.0-5")
     parser.add_argument("--precision", choices=["fp32", "fp16", "bf16", "int8"], default="fp32")
     parser.add_argument("--subfolder", metavar="F", help="where the checkpoint is within SOURCE")
+    parser.add_argument("--vocab", action="store_true", help="record the tokens that each neuron promotes")
     parser.add_argument("--force", action="store_true", help="replace a model that is already there")
     options = parser.parse_args(arguments)
     require("exporting", "cpu", "export")
@@ -71,7 +72,7 @@ def _export(parser: _Parser, arguments: list[str]) -> None:
     from ffnserve_models.files import Files
 
     files = Files(options.source, options.subfolder)
-    manifest = export_checkpoint(files, options.out, options.layers, options.precision, options.force)
+    manifest = export_checkpoint(files, options.out, options.layers, options.precision, options.force, options.vocab)
     size = sum((options.out / name).stat().st_size for name in manifest.files())
     error = manifest.measured_error
     print(f"{options.out}: {len(manifest.layers)} layers in {manifest.precision}, {size / 1e6:.1f} MB")

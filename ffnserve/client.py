@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import quote
 
 import numpy as np
@@ -15,11 +15,20 @@ from .transport import Transport, pause
 T = TypeVar("T")
 Info = dict[str, Any]
 Layer = int | str | None
+Edit = Mapping[int, float] | None
 
 # Larger requests are no faster, and cost more to hold and to send again.
 _REQUEST_BYTES = 1 << 24
 # Their lengths go in the URL, of which proxies take about 8 KB.
 _REQUEST_SEQUENCES = 1000
+_JSON_PAIR_BYTES = 36  # as the server counts an index and its value
+
+
+class Neurons(NamedTuple):
+    """Each is [..., tokens, count], and the kind of thing that was given."""
+
+    indices: Any
+    values: Any
 
 
 class Client:
@@ -56,10 +65,18 @@ class Client:
         return info
 
     def transform(
-        self, model: str, x: Any, layer: Layer = None, part: str = "block", *, fingerprint: str | None = None
+        self,
+        model: str,
+        x: Any,
+        layer: Layer = None,
+        part: str = "block",
+        *,
+        edit: Edit = None,
+        fingerprint: str | None = None,
     ) -> Any:
         """[..., tokens, d_in] -> [..., tokens, d_out]: an array, a tensor or a list of sequences, and the same back.
 
+        `edit` sets hidden neurons, as in {17: 0.0}.
         The whole result comes from one version of the model. With `fingerprint`, it comes from that one or not at all.
         """
         packed = pack(x)
@@ -67,12 +84,47 @@ class Client:
         def run(info: Info) -> Array:
             width = info["layers"][-1]["d_out"]
             y = np.empty((len(packed.rows), width), _wire_type(packed))
-            target = f"{_path(model, layer)}/transform?part={quote(part)}"
+            target = f"{_path(model, layer)}/transform?{_options(part, edit)}"
             for rows, reply in self._send(target, packed, info, fingerprint, width * y.itemsize):
                 y[rows] = np.ndarray((rows.stop - rows.start, width), y.dtype, reply)
             return y
 
         return packed.restore(self._with_one_version(model, layer, fingerprint, run))
+
+    def neurons(
+        self,
+        model: str,
+        x: Any,
+        layer: Layer = 0,
+        part: str = "block",
+        *,
+        top_k: int | None = None,
+        neurons: Sequence[int] | None = None,
+        edit: Edit = None,
+        fingerprint: str | None = None,
+    ) -> Neurons:
+        """Each token's `top_k` hidden activations by absolute value (10 unless given), or those of `neurons`."""
+        packed, options = pack(x), _options(part, edit)
+        if top_k is not None:
+            options += f"&top_k={int(top_k)}"
+        if neurons is not None:
+            options += f"&neurons={','.join(str(int(index)) for index in neurons)}"
+
+        def run(info: Info) -> Neurons:
+            count = len(neurons) if neurons is not None else min(top_k or 10, info["layers"][0]["d_hidden"] or 1)
+            shape, target = (len(packed.rows), max(count, 1)), f"{_path(model, layer)}/neurons?{options}"
+            indices, values = np.empty(shape, np.int64), np.empty(shape, FLOAT32)
+            for rows, reply in self._send(target, packed, info, fingerprint, shape[1] * _JSON_PAIR_BYTES):
+                fields = json.loads(reply)
+                indices[rows], values[rows] = fields["indices"], fields["values"]
+            return Neurons(packed.restore(indices), packed.restore(values))
+
+        return self._with_one_version(model, layer, fingerprint, run)
+
+    def neuron(self, model: str, index: int, layer: Layer = 0) -> Info:
+        """What one neuron `reads` and `writes` and, in a model exported with --vocab, the `tokens` that it promotes."""
+        fields: Info = json.loads(self._transport.request(f"{_path(model, layer)}/neurons/{int(index)}"))
+        return fields
 
     def _with_one_version(self, model: str, layer: Layer, fingerprint: str | None, run: Callable[[Info], T]) -> T:
         if info := self._known.get(_path(model, layer)):
@@ -117,6 +169,11 @@ class Client:
 
 def _path(model: str, layer: Layer) -> str:
     return f"/v1/models/{quote(model, safe='')}" + ("" if layer is None else f"/layers/{quote(str(layer), safe='')}")
+
+
+def _options(part: str, edit: Edit) -> str:
+    pairs = ",".join(f"{int(index)}:{float(value)}" for index, value in (edit or {}).items())
+    return f"part={quote(part)}" + (f"&edit={quote(pairs, ':,')}" if pairs else "")
 
 
 def _wire_type(packed: Packed) -> np.dtype[Any]:

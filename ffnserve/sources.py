@@ -22,7 +22,7 @@ from ffnserve_server.settings import Settings
 from .extras import require
 
 _EXAMPLES = ("facts", "gmlp", "transformer-base")
-_CONFIGS = ("config.json", "modules.json")
+_CONFIGS = ("config.json", "cfg.json", "modules.json")
 
 
 def resolve(settings: Settings) -> list[Path]:

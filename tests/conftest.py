@@ -7,10 +7,12 @@ import torch
 from hypothesis import HealthCheck, settings
 from torch import nn
 
+from ffnserve.sources import resolve
 from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models import GMLP, Block, FeedForward
 from ffnserve_models.files import Files
+from ffnserve_server.settings import Settings
 from tests.support import Hold, hosted, randomised, rows, until
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
@@ -60,6 +62,12 @@ def lowered(modules, tmp_path_factory):
 @pytest.fixture(scope="session")
 def repository(lowered):
     return lowered("fp32")
+
+
+@pytest.fixture(scope="session")
+def examples(_isolated):
+    """The folder of built-in examples, made as `ffnserve serve` makes it."""
+    return resolve(Settings())[0]
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
 
 
@@ -13,3 +15,10 @@ def test_digits_are_classified_through_the_server_as_in_pytorch():
     printed = run("digits.py")
     assert float(re.search(r"right on ([\d.]+)%", printed)[1]) > 90
     assert "\n0 predictions differ" in printed
+
+
+@pytest.mark.slow
+def test_silencing_gpt2s_neurons_reports_both_probabilities():
+    printed = run("michael_jordan.py")
+    assert printed.count("pushes by") == 10
+    assert len(set(re.findall(r"[\d.]+%", printed))) == 2

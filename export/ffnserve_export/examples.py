@@ -36,9 +36,10 @@ def gmlp() -> GMLP:
     return stack
 
 
+_DIRECTIONS = {"facts": ["michael", "jordan", "phelps", "basketball"]}
 EXAMPLES = {
     "gmlp": (gmlp, "built-in example: a causal gMLP with seeded random weights, not trained"),
-    "facts": (facts, "built-in example: hand-wired over the directions michael, jordan, phelps, basketball"),
+    "facts": (facts, "built-in example: hand-wired, so that michael AND jordan adds basketball"),
     "transformer-base": (transformer_base, "built-in example: seeded random weights, not trained"),
 }
 
@@ -49,7 +50,7 @@ def export_examples(repository: Path) -> None:
             continue
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            export_module(build(), repository / name, source)
+            export_module(build(), repository / name, source, directions=_DIRECTIONS.get(name))
 
 
 if __name__ == "__main__":

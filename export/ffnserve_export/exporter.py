@@ -15,8 +15,10 @@ from torch import nn
 from tqdm import tqdm
 
 from ffnserve_models import GMLP, Block, FeedForward
+from ffnserve_models.checkpoint import Checkpoint
 from ffnserve_models.files import Files
-from ffnserve_models.readers import reader_for
+from ffnserve_models.readers import Reader, reader_for
+from ffnserve_models.vocabulary import Vocabulary
 from ffnserve_server.engine import LoadedLayer, available_threads, open_device
 from ffnserve_server.manifest import FORMAT_VERSION, Layer, Manifest, MeasuredError, Precision
 from ffnserve_server.selection import select_layers
@@ -24,12 +26,15 @@ from ffnserve_server.selection import select_layers
 from .errors import ExportError
 from .folder import Folder
 from .foreign import plan_fixed_length, plan_position_wise
+from .neuron_graphs import store_neuron_stages
 from .overflow import warn_of_overflow
 from .precision import lowered
 from .stages import Plan, plan_feed_forward, plan_gmlp
 from .tracing import Tracer
 from .verify import measure, store_reference
 from .widening import widened
+
+_PROMOTED_TOKENS = 10
 
 
 def export(
@@ -58,6 +63,7 @@ def export_module(
     seq_len: int | None = None,
     precision: Precision = "fp32",
     force: bool = False,
+    **notes: Any,
 ) -> Manifest:
     if not isinstance(module, nn.Module):
         raise ExportError(
@@ -68,22 +74,30 @@ def export_module(
         fields = _write_layers(folder, ((str(number), plan) for number, plan in enumerate(plans)), precision)
         stages = [stage.graph for layer in fields["layers"] for stage in layer.stages.values()]
         fingerprint = _fingerprint(precision, stages)  # A graph's name covers the names of its weight files.
-        manifest = Manifest(**fields, fingerprint=fingerprint, source=source, source_layers=len(plans))
+        manifest = Manifest(**fields, **notes, fingerprint=fingerprint, source=source, source_layers=len(plans))
         folder.publish(manifest)
     return manifest
 
 
 def export_checkpoint(
-    files: Files, path: Path, layers: str | None = None, precision: Precision = "fp32", force: bool = False
+    files: Files,
+    path: Path,
+    layers: str | None = None,
+    precision: Precision = "fp32",
+    force: bool = False,
+    vocab: bool = False,
 ) -> Manifest:
     with torch.no_grad(), Folder(path, force) as folder:
         checkpoint = reader_for(files)
         chosen = select_layers(checkpoint.layers, layers)
+        vocabulary = _vocabulary(checkpoint) if vocab else None
         with tqdm(chosen, desc="exporting", unit="layer") as names:
-            fields = _write_layers(folder, ((name, _plans(checkpoint.read(name))[0]) for name in names), precision)
+            plans = ((name, _plans(checkpoint.read(name))[0]) for name in names)
+            fields = _write_layers(folder, plans, precision, vocabulary)
         digests = checkpoint.tensors.digests
         manifest = Manifest(
             **fields,
+            **checkpoint.notes,
             fingerprint=_fingerprint(precision, [checkpoint.config, digests]),
             source=files.label,
             source_digests=digests,
@@ -91,6 +105,19 @@ def export_checkpoint(
         )
         folder.publish(manifest)
     return manifest
+
+
+def _vocabulary(checkpoint: Reader) -> Vocabulary:
+    if not isinstance(checkpoint, Checkpoint):
+        raise ExportError("--vocab is only for the checkpoints of language models")
+    return Vocabulary(checkpoint)
+
+
+def _store_promoted(vocabulary: Vocabulary, name: str, plan: Plan, folder: Folder) -> str | None:
+    best = vocabulary.promoted(name, plan.references["block"], _PROMOTED_TOKENS)
+    return best and folder.add_array(
+        np.rec.fromarrays([best[1].numpy(), best[0].numpy()], [("id", "<i4"), ("score", "<f4")])
+    )
 
 
 def _plans(module: nn.Module, d_in: int | None = None, seq_len: int | None = None) -> list[Plan]:
@@ -112,7 +139,9 @@ def _plans(module: nn.Module, d_in: int | None = None, seq_len: int | None = Non
     return plans
 
 
-def _write_layers(folder: Folder, plans: Iterable[tuple[str, Plan]], precision: Precision) -> dict[str, Any]:
+def _write_layers(
+    folder: Folder, plans: Iterable[tuple[str, Plan]], precision: Precision, vocabulary: Vocabulary | None = None
+) -> dict[str, Any]:
     """Stores and verifies each layer, and returns the manifest's fields that follow from them."""
     if precision not in get_args(Precision):
         raise ExportError(f"precision is {precision!r}; choose from {', '.join(get_args(Precision))}")
@@ -120,12 +149,14 @@ def _write_layers(folder: Folder, plans: Iterable[tuple[str, Plan]], precision: 
     widen = precision not in device.precisions
     layers, errors = [], []
     for name, plan in plans:
+        stages = {key: tracer.store(stage, plan) for key, stage in lowered(plan, precision).stages.items()}
         layer = Layer(
             name=name,
             d_in=plan.d_in,
             d_out=plan.d_out,
             d_hidden=plan.d_hidden,
-            stages={key: tracer.store(stage, plan) for key, stage in lowered(plan, precision).stages.items()},
+            stages=stages | (store_neuron_stages(folder, precision) if plan.d_hidden else {}),
+            promotes=vocabulary and _store_promoted(vocabulary, name, plan, folder),
             parts=plan.parts,
             reference=store_reference(plan, folder),
         )
@@ -139,7 +170,8 @@ def _write_layers(folder: Folder, plans: Iterable[tuple[str, Plan]], precision: 
     every = np.concatenate(errors)
     where = f"{device.name}, widened to fp32" if widen else device.name
     error = MeasuredError(max=float(every.max()), median=float(np.median(every)), verified_on=where)
-    return {"layers": layers, "precision": precision, "measured_error": error, **shape}
+    tokens = vocabulary and folder.add(".json", lambda path: path.write_text(json.dumps(vocabulary.tokens)))
+    return {"layers": layers, "precision": precision, "vocabulary": tokens, "measured_error": error, **shape}
 
 
 def _fingerprint(precision: Precision, content: object) -> str:

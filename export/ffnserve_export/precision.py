@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ffnserve_models import FeedForward
 from ffnserve_models.gmlp import GMLPBlock
+from ffnserve_models.sparse import SparseMLP
 from ffnserve_server.manifest import INT8_BLOCK, INT8_ZERO, Precision
 
 from .errors import ExportError
@@ -51,6 +52,10 @@ def lowered(plan: Plan, precision: Precision) -> Plan:
         return plan
     stages = dict(plan.stages)
     owner = stages["up" if "up" in stages else "whole"].owner
+    if isinstance(owner, SparseMLP) and owner.jumps:
+        raise ExportError(
+            f"in {precision}, rounding would change which features fire; export top-k and JumpReLU in fp32"
+        )
     swaps = _swaps(owner, plan, precision)
     # The memo makes the copy take our modules in place of the originals.
     narrow = copy.deepcopy(owner, {id(old): new for old, new in swaps.items()})

@@ -46,9 +46,10 @@ def plan_feed_forward(module: FeedForward | Block) -> Plan:
     mlp = module.mlp if isinstance(module, Block) else module
     stages = {"up": Stage(mlp, "_up", {"x": mlp.d_model}), "down": Stage(mlp, "_down", {"x": mlp.d_ff})}
     if isinstance(module, Block):
-        if module.input_norm is not None:
+        before, after = module._surroundings()
+        if before:
             stages = {"pre": Stage(module, "_before", {"x": mlp.d_model})} | stages
-        if module.residual or module.output_norm is not None or module.layer_scale is not None:
+        if after:
             stages["post"] = Stage(module, "_after", {"x": mlp.d_out, "skip": mlp.d_model})
     parts: dict[Part, list[str]] = {"block": list(stages), "mlp": ["up", "down"]}
     return Plan(stages, parts, {"block": module, "mlp": mlp}, mlp.d_model, mlp.d_out, mlp.d_ff)

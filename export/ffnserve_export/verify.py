@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from ffnserve_models import Block
+from ffnserve_models.sparse import SparseMLP
 from ffnserve_server.engine import TOLERANCES, Array, LoadedLayer, row_errors
 from ffnserve_server.manifest import Precision, Reference
 
@@ -20,8 +22,18 @@ def probes(plan: Plan) -> list[Array]:
         shapes: list[tuple[int, ...]] = [(_REFERENCE_ROWS,), (1,), (37,)]
     else:
         shapes = [(1, max(low, min(high, 7))), (3, low), (1, high)]
-    random = np.random.default_rng(0)
-    return [random.standard_normal((*shape, plan.d_in)).astype(np.float16).astype(np.float32) for shape in shapes]
+    random, mlp = np.random.default_rng(0), plan.references.get("mlp")
+
+    def draw(*shape: int) -> Array:
+        return random.standard_normal((*shape, plan.d_in)).astype(np.float16).astype(np.float32)
+
+    if not (isinstance(mlp, SparseMLP) and mlp.jumps):
+        return [draw(*shape) for shape in shapes]
+    # At a tie both runtimes are right, and yet they differ. So the rows are those furthest from one.
+    x, block = torch.tensor(draw(256)), plan.references["block"]
+    assert isinstance(block, Block)
+    steadiest = x[torch.minimum(mlp.margin(x), mlp.margin(block._before(x))).argsort(descending=True, stable=True)]
+    return [steadiest[:tokens].numpy() for (tokens,) in shapes]
 
 
 def store_reference(plan: Plan, folder: Folder) -> Reference:

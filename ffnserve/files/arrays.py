@@ -7,11 +7,10 @@ from typing import BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
+from ffnserve_server.tensor_file import TYPES, map_tensors
+
 from ..packing import BFLOAT16, FLOAT32, Array
 from .chunks import CHUNK_BYTES, DEFAULT_COLUMN, Chunk, Source, choose_column
-
-_CODES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1"}
-_SAFETENSORS_TYPES = {code: np.dtype(name) for code, name in _CODES.items()} | {"BF16": BFLOAT16}
 
 
 def read_npy(path: Path, column: str | None, mixes: bool) -> Source:
@@ -23,19 +22,7 @@ def read_npy(path: Path, column: str | None, mixes: bool) -> Source:
 
 
 def read_safetensors(path: Path, column: str | None, mixes: bool) -> Source:
-    content = np.memmap(path, mode="r")
-    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-    try:
-        header = json.loads(content[8 : min(start, CHUNK_BYTES)].tobytes())
-        tensors = {
-            name: np.ndarray(
-                entry["shape"], _SAFETENSORS_TYPES[entry["dtype"]], content, start + entry["data_offsets"][0]
-            )
-            for name, entry in header.items()
-            if name != "__metadata__" and entry["dtype"] in _SAFETENSORS_TYPES
-        }
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise ValueError("it is not a safetensors file, or is cut off") from None
+    tensors = map_tensors(path)
     column = choose_column(column, list(tensors), list(tensors))
     return _source(tensors[column], column, mixes)
 
@@ -80,7 +67,7 @@ class ArrayWriter:
         if self._is_npy:  # NumPy leaves room for the first axis to grow.
             fields = {"descr": self._dtype.str, "fortran_order": False, "shape": tuple(self._shape)}
             return npy.write_array_header_1_0(self._file, fields)
-        code = next(code for code, dtype in _SAFETENSORS_TYPES.items() if dtype == self._dtype)
+        code = next(code for code, dtype in TYPES.items() if dtype == self._dtype)
         size = int(np.prod(self._shape)) * self._dtype.itemsize
         header = json.dumps({self._name: {"dtype": code, "shape": self._shape, "data_offsets": [0, size]}}).encode()
         room = 256 + 16 * len(self._name)

@@ -1,19 +1,23 @@
 """Finds a live model's MLPs by the family table, and puts remote ones in their place."""
 
 import copy
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import Cache
 
 from ffnserve_models.checkpoint import locate
 from ffnserve_models.families import FAMILIES, Family
-from ffnserve_server.selection import select_layers
+from ffnserve_server.selection import describe_layers, select_layers
 
 from ..client import Client, Info
 from ..errors import ModelChangedError
 from ..offloading import Layers
-from .mlp import RemoteMLP
+from .mlp import EDITS, Edit, RemoteMLP
 
 # The rest are for images, or have bare projections in each layer and so no MLP to swap.
 SUPPORTED = [name for name in FAMILIES if name not in ("bart", "whisper", "opt", "vit", "dinov2", "clip")]
@@ -63,6 +67,35 @@ class Offloaded:
         self._model = model
         self._paths = {module.layer: path for path, module in model.named_modules() if isinstance(module, RemoteMLP)}
         self.layers = list(self._paths)
+
+    @contextmanager
+    def edit(
+        self, layer: int | str, neurons: Mapping[int, float], positions: Iterable[int] | None = None
+    ) -> Iterator[None]:
+        """Sets these neurons in this thread's calls of the model, at every position or at `positions`.
+
+        They count from the start of the sequence, cached tokens too. Negative ones count back from its newest token.
+        """
+        if str(layer) not in self._paths:
+            raise ValueError(f"layer {layer} is not offloaded; these are: {describe_layers(self.layers)}")
+        path = self._paths[str(layer)]
+        mlp, chosen = self._model.get_submodule(path), None if positions is None else frozenset(map(int, positions))
+        assert isinstance(mlp, RemoteMLP)
+        edit = Edit(mlp, dict(neurons), chosen)
+
+        def note_cache(_: object, given: tuple[Any, ...], named: dict[str, Any]) -> None:
+            if any(each is edit for each in EDITS.get()):
+                # By type, since the argument's name differs between releases of transformers.
+                caches = [value for value in (*given, *named.values()) if isinstance(value, Cache)]
+                edit.cached = int(caches[0].get_seq_length()) if caches else 0
+
+        stack = self._model.get_submodule(re.sub(r"\.?\w+\.\d+\..*", "", path))  # what holds the list of layers
+        with stack.register_forward_pre_hook(note_cache, with_kwargs=True):
+            before = EDITS.set((*EDITS.get(), edit))
+            try:
+                yield
+            finally:
+                EDITS.reset(before)
 
 
 def swap_checked(model: nn.Module, client: Client, name: str, layers: Layers) -> Offloaded:

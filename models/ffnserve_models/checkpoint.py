@@ -63,17 +63,18 @@ class Checkpoint:
     def __init__(self, files: Files) -> None:
         self.files = files
         self.config = files.read_json("config.json")
-        self._family = family_of(self.config, files.label)
+        self.family = family_of(self.config, files.label)
         # Settled before any weights are downloaded.
-        self._activations = {stack: self._activation(stack) for stack in self._family.stacks}
+        self._activations = {stack: self._activation(stack) for stack in self.family.stacks}
         self.tensors = Tensors(files)
-        self._places = locate(self._family, self.tensors.locations, files.label)
+        self._places = locate(self.family, self.tensors.locations, files.label)
         if not self._places:
             raise CheckpointError(f"{files.label} has none of the FFN tensors of a {self.config['model_type']} model")
         self.layers = list(self._places)
+        self.notes: dict[str, Any] = {}
 
     def read(self, layer: str) -> nn.Module:
-        family = self._family
+        family = self.family
         prefix, stack, projections = self._places[layer]
         state = {f"mlp.{name}": tensor for name, tensor in self._mlp_state(prefix, projections).items()}
         (d_ff, d_model), d_out = state["mlp.up_proj.weight"].shape, len(state["mlp.down_proj.weight"])
@@ -99,12 +100,18 @@ class Checkpoint:
             )
         return filled(block, state, f"layer {layer} of {self.files.label}")
 
+    def final_gain(self, layer: str) -> Tensor | None:
+        """The weights of the norm between this layer's stack and the output, if there is one."""
+        prefix, stack, _ = self._places[layer]
+        name = f"{prefix.rpartition(stack.path.partition('{')[0])[0]}{self.family.final_norm}.weight"
+        return self.tensors[name] + self.family.norm_offset if name in self.tensors else None
+
     def _mlp_state(self, prefix: str, projections: Projections) -> dict[str, Tensor]:
         state = {}
         for ours, theirs in projections._asdict().items():
             if theirs and (ours != "gate" or theirs != projections.up):
                 weight = self.tensors[f"{prefix}{theirs}.weight"]
-                state[f"{ours}_proj.weight"] = weight.T.contiguous() if self._family.transposed else weight
+                state[f"{ours}_proj.weight"] = weight.T.contiguous() if self.family.transposed else weight
                 if f"{prefix}{theirs}.bias" in self.tensors:
                     state[f"{ours}_proj.bias"] = self.tensors[f"{prefix}{theirs}.bias"]
         if projections.gate == projections.up:
@@ -121,9 +128,9 @@ class Checkpoint:
         return config
 
     def _activation(self, stack: Stack) -> str:
-        key, default = self._family.activation
+        key, default = self.family.activation
         name = str(self._config(stack).get(key or "") or default)
-        name = self._family.activation_aliases.get(name, name)
+        name = self.family.activation_aliases.get(name, name)
         if name not in ACTIVATION_NAMES:
             raise CheckpointError(
                 f"{self.files.label} uses the activation {name!r}; supported are {', '.join(ACTIVATION_NAMES)}"

@@ -38,6 +38,7 @@ class Family:
     eps: Setting
     input_norm: str | None = None
     output_norm: str | None = None
+    final_norm: str | None = None  # before the output, beside the layers
     norm: str = "layer"
     placement: str = "pre"
     transposed: bool = False  # matrices are [in, out]
@@ -68,6 +69,7 @@ GPT2 = Family(
     Setting("activation_function", "gelu_new"),
     Setting("layer_norm_epsilon", 1e-5),
     input_norm="ln_2",
+    final_norm="ln_f",
     transposed=True,
 )
 BERT = Family(
@@ -84,6 +86,7 @@ LLAMA = Family(
     Setting("hidden_act", "silu"),
     Setting("rms_norm_eps", 1e-6),
     input_norm="post_attention_layernorm",
+    final_norm="norm",
     norm="rms",
 )
 DISTILBERT = Family(
@@ -100,6 +103,7 @@ MODERNBERT = Family(
     Setting("hidden_activation", "gelu"),
     Setting("norm_eps", 1e-5),
     input_norm="mlp_norm",
+    final_norm="final_norm",
 )
 T5 = Family(
     (Stack("encoder.block.{}.layer.1", "encoder"), Stack("decoder.block.{}.layer.2", "decoder")),
@@ -110,6 +114,7 @@ T5 = Family(
     Setting("feed_forward_proj", "relu"),
     Setting("layer_norm_epsilon", 1e-6),
     input_norm="layer_norm",
+    final_norm="decoder.final_layer_norm",
     norm="rms",
     activation_aliases={"gated-gelu": "gelu_new"} | {f"gated-{name}": name for name in ("relu", "silu", "gelu_new")},
 )
@@ -119,12 +124,14 @@ WHISPER = Family(
     Setting("activation_function", "gelu"),
     Setting(None, 1e-5),
     input_norm="final_layer_norm",
+    final_norm="decoder.layer_norm",
 )
 _FINAL_NORM_LAST: dict[str, Any] = {"input_norm": None, "output_norm": "final_layer_norm", "placement": "post"}
 OPT = replace(
     WHISPER,
     stacks=(Stack("decoder.layers.{}"),),
     activation=Setting("activation_function", "relu"),
+    final_norm="decoder.final_layer_norm",
     variants={
         ("do_layer_norm_before", False): _FINAL_NORM_LAST,
         ("layer_norm_elementwise_affine", False): {"affine": False},
@@ -155,6 +162,7 @@ GPT_NEOX = Family(
     Setting("hidden_act", "gelu"),
     Setting("layer_norm_eps", 1e-5),
     input_norm="post_attention_layernorm",
+    final_norm="final_layer_norm",
 )
 PHI3 = replace(
     LLAMA,

@@ -42,9 +42,22 @@ class Files:
             self.label, self._revision = source, revision or None
             self.name = self._repo.rpartition("/")[2]
 
+    @property
+    def folder_name(self) -> str | None:
+        return self.label.rpartition("/")[2] if self._subfolder or not self._repo else None
+
+    def config_name(self) -> str:
+        """Sparse autoencoders call theirs cfg.json."""
+        try:
+            return self.get("config.json").name
+        except _Missing as error:
+            if self.has("cfg.json"):
+                return "cfg.json"
+            raise CheckpointError(f"{error}. If the checkpoint is further in, export it with --subfolder") from error
+
     def revision(self) -> str:
         """Changes whenever the checkpoint does, and costs no more than its config to find out."""
-        self.get("config.json")
+        self.config_name()
         if self._repo is not None:
             return self.label
         statuses = {str(path): path.stat() for path in sorted(self._folder.resolve().iterdir()) if path.is_file()}

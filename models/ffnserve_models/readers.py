@@ -6,6 +6,7 @@ from torch import nn
 
 from .checkpoint import Checkpoint
 from .files import Files, Tensors
+from .sparse_readers import SaeLens, Sparsify
 from .timm_gmlp import TimmGMLP
 
 
@@ -13,11 +14,15 @@ class Reader(Protocol):
     config: dict[str, Any]
     tensors: Tensors
     layers: list[str]
+    notes: dict[str, Any]  # fields for the manifest
 
     def read(self, layer: str) -> nn.Module: ...
 
 
 def reader_for(files: Files) -> Reader:
+    if files.config_name() == "cfg.json":
+        config = files.read_json("cfg.json")
+        return (Sparsify if "expansion_factor" in config and "d_sae" not in config else SaeLens)(files, config)
     if str(files.read_json("config.json").get("architecture")).startswith("gmlp_"):
         return TimmGMLP(files)
     return Checkpoint(files)

@@ -1,5 +1,7 @@
 """Builds one block at a time from a gMLP checkpoint of timm's."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -19,6 +21,7 @@ _NAMES = {
 class TimmGMLP:
     def __init__(self, files: Files) -> None:
         self.files, self.config, self.tensors = files, files.read_json("config.json"), Tensors(files)
+        self.notes: dict[str, Any] = {}
         depth = sum(name.endswith(".mlp_channels.gate.proj.weight") for name in self.tensors.locations)
         if not depth:
             raise CheckpointError(f"{files.label} has none of the tensors of a gMLP")

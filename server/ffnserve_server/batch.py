@@ -17,12 +17,15 @@ log = logging.getLogger("ffnserve")
 
 class Job:
     __slots__ = (
-        *("compute_seconds", "deadline", "done", "lengths", "output", "program"),
+        *("chosen", "compute_seconds", "deadline", "done", "edit", "lengths", "output", "program"),
         *("queued", "rows", "started", "taken", "tokens"),
     )
     done: asyncio.Future[None]
     output: Array
     queued: float
+    # Only for a program that takes them.
+    edit: Sequence[tuple[int, float]]
+    chosen: Array  # the neurons to read; -1 stands for the neuron of that rank
 
     def __init__(self, program: Program, rows: Array, lengths: Sequence[int] | None, deadline: float) -> None:
         """`rows` is [tokens, d_in] in float32, with any sequences back to back."""
@@ -55,7 +58,10 @@ def run_batch(batch: Batch) -> Failures:
 def _run(batch: Batch) -> Failures:
     program = batch[0].job.program
     inputs = [job.rows if stop - start == job.tokens else job.rows[start:stop] for job, start, stop in batch]
-    y, outputs = _run_joined(program, inputs) if program.kind == "position_wise" else _run_padded(program, inputs)
+    if program.d_hidden:
+        y, outputs = _run_on_neurons(program, inputs, [piece.job for piece in batch])
+    else:
+        y, outputs = (_run_joined if program.kind == "position_wise" else _run_padded)(program, inputs)
     suspect = not all_finite(y)
     failures = []
     for (job, start, stop), output in zip(batch, outputs, strict=True):
@@ -72,8 +78,8 @@ def _run(batch: Batch) -> Failures:
     return failures
 
 
-def _run_joined(program: Program, inputs: list[Array]) -> tuple[Array, list[Array]]:
-    y = program.run(inputs)
+def _run_joined(program: Program, inputs: list[Array], **extras: Array) -> tuple[Array, list[Array]]:
+    y = program.run(inputs, **extras)
     stop = 0
     return y, [y[stop : (stop := stop + len(rows))] for rows in inputs]
 
@@ -86,3 +92,21 @@ def _run_padded(program: Program, inputs: list[Array]) -> tuple[Array, list[Arra
         padded[len(rows) :] = 0
     y = program.run(x, mask=np.arange(max(lengths)) < np.array(lengths)[:, None])
     return y, [padded[:length] for padded, length in zip(y, lengths, strict=True)]
+
+
+def _run_on_neurons(program: Program, inputs: list[Array], jobs: list[Job]) -> tuple[Array, list[Array]]:
+    """Each job's edits and choice of neurons apply to its own rows alone."""
+    stops = np.cumsum([len(rows) for rows in inputs])
+    spans = [(job, np.arange(stop - len(rows), stop)) for job, rows, stop in zip(jobs, inputs, stops, strict=True)]
+    extras: dict[str, Array] = {}
+    if hasattr(jobs[0], "edit"):
+        places = [rows[:, None] * program.d_hidden + [index for index, _ in job.edit] for job, rows in spans]
+        values = [np.tile([value for _, value in job.edit], len(rows)) for job, rows in spans]
+        extras.update(places=np.concatenate(places, None), values=np.concatenate(values, dtype=np.float32))
+    if not hasattr(jobs[0], "chosen"):
+        return _run_joined(program, inputs, **extras)
+    chosen = np.zeros((stops[-1], max(len(job.chosen) for job in jobs)), np.int64)
+    for job, rows in spans:
+        chosen[rows, : len(job.chosen)] = job.chosen
+    y, pairs = _run_joined(program, inputs, chosen=chosen, **extras)
+    return y, [own[:, : len(job.chosen)].reshape(len(own), -1) for job, own in zip(jobs, pairs, strict=True)]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -45,17 +46,20 @@ class Layer(BaseModel):
     stages: dict[str, Stage]
     parts: dict[Part, list[str]]
     reference: Reference
+    promotes: File | None = None  # [d_hidden, count] pairs of a token's id and its score
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
         for part, stages in self.parts.items():
             if not stages or not set(stages) <= set(self.stages) or part not in self.reference.outputs:
                 raise ValueError(f"part {part} lacks a stage or its reference")
+            if self.d_hidden and not ("up" in stages and {"edit", "read"} <= set(self.stages)):
+                raise ValueError(f"part {part} lacks a stage of its hidden layer")
         return self
 
     def files(self) -> set[str]:
-        names = [name for stage in self.stages.values() for name in (stage.graph, stage.weights) if name]
-        return {*names, self.reference.input, *self.reference.outputs.values()}
+        names = [name for stage in self.stages.values() for name in (stage.graph, stage.weights)]
+        return set(filter(None, [*names, self.promotes, self.reference.input, *self.reference.outputs.values()]))
 
 
 class MeasuredError(BaseModel):
@@ -77,10 +81,15 @@ class Manifest(BaseModel):
     min_length: PositiveInt = 1
     max_length: PositiveInt | None = None
     measured_error: MeasuredError
+    vocabulary: File | None = None
+    directions: list[str] | None = None
+    hook_point: str | None = None
+    centred_inputs: bool | None = None
     layers: list[Layer] = Field(min_length=1)
 
-    def files(self) -> set[str]:
-        return {name for layer in self.layers for name in layer.files()}
+    def files(self, layers: Sequence[Layer] = ()) -> set[str]:
+        """Those of the whole model, or those that `layers` need."""
+        return set(filter(None, [self.vocabulary])).union(*(layer.files() for layer in layers or self.layers))
 
 
 def read_manifest(folder: Path) -> Manifest:

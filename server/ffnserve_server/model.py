@@ -14,7 +14,7 @@ class Model:
 
     def __init__(self, folder: Path, device: Device, selection: str | None = None) -> None:
         self.manifest = manifest = read_manifest(folder)
-        self.device = device
+        self.folder, self.device = folder, device
         if manifest.precision not in device.precisions:
             raise LoadError(
                 f"{device.name} cannot run {manifest.precision}; serve it on CUDA, or export it in one of "
@@ -22,7 +22,7 @@ class Model:
             )
         chosen = select_layers([layer.name for layer in manifest.layers], selection)
         specs = [layer for layer in manifest.layers if layer.name in chosen]
-        for name in {name for spec in specs for name in spec.files()}:
+        for name in manifest.files(specs):
             if not (folder / name).is_file() or content_name(folder / name) != name:
                 raise LoadError(f"its file {name} is missing or damaged; copy or export the model again")
         self.layers = {spec.name: LoadedLayer(device, folder, spec, manifest.kind) for spec in specs}
@@ -34,6 +34,18 @@ class Model:
         if layer not in self.layers:
             raise RequestError("unknown_layer", f"model {quoted(name)} has no layer {quoted(layer)}; {self._listing()}")
         return self.layers[layer]
+
+    def hidden_layer(self, name: str, layer: str | None) -> LoadedLayer:
+        if layer is None:
+            self.program(name, None, "block")
+        found = next(iter(self.layers.values())) if layer is None else self.layer(name, layer)
+        if not found.spec.d_hidden:
+            raise RequestError(
+                "no_hidden_layer",
+                f"model {quoted(name)} has no single hidden layer, so no neurons to read or edit; "
+                "FeedForward, Block and checkpoints' FFNs have one",
+            )
+        return found
 
     def program(self, name: str, layer: str | None, part: Part) -> Program:
         programs = self.whole if layer is None else self.layer(name, layer).programs

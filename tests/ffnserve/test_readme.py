@@ -15,20 +15,20 @@ def blocks(language):
 
 
 @pytest.fixture(scope="module")
-def examples():
+def default_server():
     with served() as server:
         yield server
 
 
-def test_the_curl_call_prints_what_is_shown(examples):
+def test_the_curl_call_prints_what_is_shown(default_server):
     call, shown = re.fullmatch(r"\$ (.*')\n(.*)\n", blocks("console")[0], re.DOTALL).groups()
-    assert subprocess.check_output(call.replace("8000", str(examples.port)), shell=True, text=True) == shown
+    assert subprocess.check_output(call.replace("8000", str(default_server.port)), shell=True, text=True) == shown
     assert shown == '{"embeddings":[[1.0,1.0,0.0,1.0],[1.0,0.0,1.0,0.0]]}'
 
 
-def test_the_random_example_says_that_it_is(examples):
-    assert "random" in examples.get("/v1/models/transformer-base").json()["source"]
-    assert examples.transform("transformer-base", rows(2, 512)).shape == (2, 512)
+def test_the_random_example_says_that_it_is(default_server):
+    assert "random" in default_server.get("/v1/models/transformer-base").json()["source"]
+    assert default_server.transform("transformer-base", rows(2, 512)).shape == (2, 512)
 
 
 def test_the_export_example_runs(tmp_path, monkeypatch):

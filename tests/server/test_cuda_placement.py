@@ -10,10 +10,12 @@ import pytest
 from torch import nn
 
 from ffnserve_export import export
+from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models import GMLP, Block, FeedForward
 from ffnserve_models.feed_forward import ACTIVATIONS, GATED
+from ffnserve_models.files import Files
 from tests.server import stand_in_cuda
-from tests.support import command, randomised, served
+from tests.support import ROOT, command, randomised, served
 
 WHEEL = Path(sys.prefix, "gpu-wheel")
 pytestmark = pytest.mark.skipif(not WHEEL.exists(), reason="scripts/test fetches the GPU wheel on Linux x86_64 only")
@@ -40,6 +42,9 @@ for folder in sys.argv[1:]:
         axes = (3,) if manifest.kind == "position_wise" else (3, manifest.max_length)
         y = program.run(np.ones((*axes, program.d_in), "float32"))
         assert (y.shape, y.dtype) == ((*axes, program.d_out), "float32")
+    for (_, edits, reads), program in layer.neuron_programs.items():
+        extras = {"places": np.arange(2), "values": np.ones(2, "float32"), "chosen": np.full((3, 4), -1)}
+        assert program.run(np.ones((3, program.d_in), "float32"), **extras).shape[1] == (4 if reads else program.d_out)
 print("placed", len(sys.argv) - 1)
 """
 
@@ -144,3 +149,10 @@ def test_every_activation_in_every_precision_is_placed_on_cuda(run, tmp_path, pr
         export(FeedForward(8, 32, name), tmp_path / name, precision=precision) for name in (*ACTIVATIONS, *GATED)
     ]
     assert f"placed {len(folders)}" in run(RUN_EVERY_PART, *folders)
+
+
+def test_sparse_coders_are_placed_on_cuda(run, tmp_path):
+    names = ("layer-norm", "rescaled", "layers.1.mlp")
+    for name in names:
+        export_checkpoint(Files(str(ROOT / "tests/export/sparse_coders"), name), tmp_path / name)
+    assert "placed 3" in run(RUN_EVERY_PART, *tmp_path.iterdir())

@@ -18,7 +18,13 @@ from .device import Array, Rows, Step, open_session, session_options
 
 _PROVIDER = "CUDAExecutionProvider"
 # ONNX's numbers for the types that enter or leave a stage.
-_DTYPES = {1: np.dtype("float32"), 9: np.dtype("bool"), 10: np.dtype("float16"), 16: np.dtype(ml_dtypes.bfloat16)}
+_DTYPES = {
+    1: np.dtype("float32"),
+    7: np.dtype("int64"),
+    9: np.dtype("bool"),
+    10: np.dtype("float16"),
+    16: np.dtype(ml_dtypes.bfloat16),
+}
 _ONNX_TYPES = {dtype: number for number, dtype in _DTYPES.items()}
 # Pieces of this size cross the bus one by one. Smaller ones are joined on the host first, to save calls.
 _OWN_COPY_BYTES = 1 << 17

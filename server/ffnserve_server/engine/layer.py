@@ -12,6 +12,7 @@ from .device import Array, Device, Rows, Step
 
 # The relative error of a row that rounding can explain. Anything more is a fault.
 TOLERANCES = {"fp32": 1e-5, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1}
+_HEAVY = ("up", "down", "whole")
 
 
 def row_errors(actual: Array, expected: Array) -> Array:
@@ -31,6 +32,7 @@ class Program:
     kind: Kind
     d_in: int
     d_out: int
+    d_hidden: int = 0  # set if it edits or reads the hidden layer
     seconds: dict[int, float] = field(default_factory=dict)  # of the last batch, by the bit length of its size
 
     def run(self, x: Rows, **extras: Array) -> Array:
@@ -46,7 +48,7 @@ class LoadedLayer:
         steps = {}
         for name, stage in spec.stages.items():
             try:
-                session = device.open(folder / stage.graph, stage.weights, heavy=name not in ("pre", "post"))
+                session = device.open(folder / stage.graph, stage.weights, heavy=name in _HEAVY)
             except Exception as error:  # onnxruntime's exceptions share no other base.
                 raise LoadError(f"layer {spec.name} does not load on {device.name}: {error}") from error
             steps[name] = Step(session, tuple(put.name for put in session.get_inputs() if put.name != "x"))
@@ -55,6 +57,17 @@ class LoadedLayer:
             part: Program(device, [steps[name] for name in names], kind, spec.d_in, spec.d_out)
             for part, names in spec.parts.items()
         }
+        # By part, whether it edits, and whether it ends by reading. They share the sessions, and so the weights.
+        self.neuron_programs: dict[tuple[Part, bool, bool], Program] = {}
+        for part, names in spec.parts.items() if spec.d_hidden else ():
+            cut = names.index("up") + 1
+            for edits, reads in ((True, False), (False, True), (True, True)):
+                chain = [
+                    steps[name] for name in (*names[:cut], *["edit"] * edits, *(["read"] if reads else names[cut:]))
+                ]
+                self.neuron_programs[part, edits, reads] = Program(
+                    device, chain, kind, spec.d_in, spec.d_out, spec.d_hidden or 0
+                )
 
     def replay(self, tolerance: float) -> None:
         """Checks this device against PyTorch's stored answers. That also warms every stage."""
@@ -67,3 +80,12 @@ class LoadedLayer:
                     f"layer {self.spec.name} ({part}) differs from PyTorch's stored answers by {error:.1e} "
                     f"on {program.device.name}; at most {tolerance:.0e} is allowed"
                 )
+        if self.spec.d_hidden:
+            self._check_neuron_stages(x[:1])
+
+    def _check_neuron_stages(self, x: Array) -> None:
+        """A neuron that is set far above the rest must be read as the largest."""
+        place, value = np.array([(self.spec.d_hidden or 0) - 1]), np.array([-(2.0**15)], np.float32)
+        found = self.neuron_programs["mlp", True, True].run(x * 0, places=place, values=value, chosen=np.array([[-1]]))
+        if found.tolist() != [[[place[0], value[0]]]]:
+            raise LoadError(f"layer {self.spec.name} does not read back an edit to one of its neurons")

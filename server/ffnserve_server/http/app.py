@@ -9,11 +9,11 @@ from starlette.exceptions import HTTPException
 
 from ..errors import RequestError, our_fault, quoted
 from ..service import Service
-from . import inference, monitoring, v2_infer, v2_metadata
+from . import inference, inside, monitoring, v2_infer, v2_metadata
 from .dependencies import NO_OPTIONS, Current
 from .gateway import Gateway, LeanRoute
-from .openapi import TENSOR, V2, V2_REPLY, document, operation, v1_example, v2_example
-from .options import Options
+from .openapi import FIRING, TENSOR, V2, V2_REPLY, document, operation, v1_example, v2_example
+from .options import NeuronOptions, Options
 from .schemas import Error, Failure, ModelInfo, ModelList
 from .status import error_reply
 
@@ -25,6 +25,12 @@ LEAN_ROUTES = [
             ("/v1/models/{model}/transform", "Run a model's only layer, or a whole gMLP stack"),
         )
     ),
+    LeanRoute(
+        "/v1/models/{model}/layers/{layer}/neurons",
+        inside.neurons,
+        operation("Each token's largest or chosen hidden activations", NeuronOptions, TENSOR, FIRING),
+        v1_example,
+    ),
     *(
         LeanRoute(
             path, v2_infer.infer, operation("Infer by the Open Inference Protocol", None, V2, V2_REPLY), v2_example
@@ -32,7 +38,7 @@ LEAN_ROUTES = [
         for path in ("/v2/models/{model}/infer", "/v2/models/{model}/versions/{version}/infer")
     ),
 ]
-PUBLIC = {*monitoring.PROBES, "/docs", "/openapi.json"}
+PUBLIC = {*monitoring.PROBES, *inside.PAGES, "/docs", "/openapi.json"}
 
 v1 = APIRouter(prefix="/v1", tags=["models"], dependencies=[NO_OPTIONS])
 
@@ -90,7 +96,7 @@ def create_app(service: Service) -> Gateway:
         exception_handlers=dict.fromkeys((RequestError, HTTPException, RequestValidationError, Exception), _refuse),
     )
     app.state.service = service
-    for router in (v1, v2_metadata.router, monitoring.router):
+    for router in (v1, inside.router, v2_metadata.router, monitoring.router):
         app.include_router(router)
     app.openapi = lambda: document(app, LEAN_ROUTES, service)  # type: ignore[method-assign]
     return Gateway(service, LEAN_ROUTES, app, PUBLIC)

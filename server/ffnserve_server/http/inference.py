@@ -39,8 +39,19 @@ class Call:
         if options.timeout:
             exchange.deadline = min(exchange.deadline, exchange.started + options.timeout)
 
-    def program(self, layer: str | None) -> Program:
-        return self.model.program(self.name, layer, self.options.part)
+    def program(self, layer: str | None, reads: bool = False) -> Program:
+        part, edit = self.options.part, self.options.edit
+        if not edit and not reads:
+            return self.model.program(self.name, layer, part)
+        program = self.model.hidden_layer(self.name, layer).neuron_programs[part, bool(edit), reads]
+        self.check_neurons([index for index, _ in edit or ()], program)
+        return program
+
+    def check_neurons(self, indices: Sequence[int], program: Program) -> None:
+        if max(indices, default=0) >= program.d_hidden:
+            raise RequestError(
+                "bad_option", f"there is no neuron {max(indices)}; this layer has 0 to {program.d_hidden - 1}"
+            )
 
     async def read(self, program: Program) -> tuple[Embeddings, Codec]:
         """The body of a /v1 request, and its encoding."""
@@ -55,7 +66,9 @@ class Call:
             exchange.hold(await asyncio.to_thread(parsing_bytes, body))
         return await asyncio.to_thread(codec.decode, body, options, expected), codec
 
-    async def compute(self, program: Program, embeddings: Embeddings, width: int, number_bytes: int) -> Array:
+    async def compute(
+        self, program: Program, embeddings: Embeddings, width: int, number_bytes: int, chosen: Array | None = None
+    ) -> Array:
         """Runs the real rows. The reply will have `width` numbers for each token, of `number_bytes` each."""
         exchange, sent = self.exchange, embeddings.rows
         size, limit = len(sent) * width * number_bytes, exchange.service.settings.max_reply_bytes
@@ -72,6 +85,10 @@ class Call:
         self.job = job = Job(program, rows, lengths if program.kind == "sequence" else None, exchange.deadline)
         if not job.tokens:
             return np.empty((0, width), FLOAT32)
+        if self.options.edit:
+            job.edit = self.options.edit
+        if chosen is not None:
+            job.chosen = chosen
         await exchange.run(job)
         return job.output
 

@@ -27,6 +27,12 @@ _EMBEDDINGS: Schema = {
 TENSOR: Schema = {media.decode(): {"schema": {"type": "string", "format": "binary"}} for media in CODECS} | {
     "application/json": {"schema": _EMBEDDINGS}
 }
+_LIKE_THE_INPUT: Schema = _EMBEDDINGS["properties"]["embeddings"]
+FIRING: Schema = {
+    "application/json": {
+        "schema": {"type": "object", "properties": dict.fromkeys(("indices", "values"), _LIKE_THE_INPUT)}
+    }
+}
 _V2_INPUT: Schema = Input.model_json_schema()
 _V2_INPUT["properties"]["data"] = {"type": "array", "items": {"anyOf": [{"type": "number"}, _VECTOR, _SEQUENCE]}}
 _V2_REQUEST: Schema = {
@@ -88,7 +94,7 @@ def document(app: FastAPI, routes: Sequence[LeanRoute], service: Service) -> Sch
     spec["paths"] = paths | spec["paths"]
     examples = {route.path: route.example for route in routes}
     for path, methods in spec["paths"].items():
-        values, body = _example(service, needs_layer="{layer}" in path)
+        values, body = _example(service, path)
         for entry in methods.values():
             entry["parameters"] = [
                 parameter | {"example": values[parameter["name"]]} if parameter["name"] in values else parameter
@@ -104,7 +110,7 @@ def document(app: FastAPI, routes: Sequence[LeanRoute], service: Service) -> Sch
     return spec
 
 
-def _example(service: Service, needs_layer: bool) -> tuple[Schema, list[list[int]]]:
+def _example(service: Service, path: str) -> tuple[Schema, list[list[int]]]:
     """Path parameters and rows for the loaded model that makes the shortest example."""
     if service.state != "ready" or service.settings.api_key:  # This page needs no key, so it must name no model.
         return {}, []
@@ -112,10 +118,12 @@ def _example(service: Service, needs_layer: bool) -> tuple[Schema, list[list[int
         (model.manifest.min_length * layer.spec.d_in, name, layer.spec, model.manifest.min_length)
         for name, model in service.repository.models.items()
         for layer in list(model.layers.values())[:1]
-        if needs_layer or model.whole
+        if ("{layer}" in path or model.whole)
+        and ("neurons" not in path or layer.spec.d_hidden)
+        and ("spatial" not in path or model.manifest.kind == "sequence")
     ]
     if not choices:
         return {}, []
     _, name, spec, length = min(choices, key=lambda choice: choice[0])
     row = [int(channel < 2) for channel in range(spec.d_in)]
-    return {"model": name, "layer": spec.name, "version": "1"}, [row] * length
+    return {"model": name, "layer": spec.name, "version": "1", "index": 0}, [row] * length

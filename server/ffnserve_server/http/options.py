@@ -2,16 +2,44 @@
 
 from collections import Counter
 from functools import lru_cache
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 from urllib.parse import parse_qsl
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
 
 from ..errors import RequestError, quoted
 from ..manifest import Part
 
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 Commas = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+
+
+def _pairs(value: object) -> object:
+    return [item.split(":") for item in value.split(",")] if isinstance(value, str) else value
+
+
+def _once_each(edit: tuple[tuple[int, float], ...]) -> tuple[tuple[int, float], ...]:
+    if len(dict(edit)) < len(edit):
+        raise ValueError("it sets a neuron twice")
+    return edit
+
+
+Edit = Annotated[
+    tuple[tuple[Count, Annotated[float, Field(gt=-3.4e38, lt=3.4e38)]], ...],
+    Field(min_length=1),
+    BeforeValidator(_pairs),
+    AfterValidator(_once_each),
+    WithJsonSchema({"type": "string"}),
+]
 
 
 class Options(BaseModel):
@@ -24,8 +52,22 @@ class Options(BaseModel):
     lengths: Annotated[tuple[Count, ...], Commas] | None = Field(
         None, description="Packed rows are these sequences; in a padded rank-3 body, these are the real lengths"
     )
+    edit: Edit | None = Field(
+        None, description="Sets hidden neurons in every token of this request, as in `3:0,17:4.5`"
+    )
     fingerprint: str | None = Field(None, description="Answer 409 unless the model still has this fingerprint")
     timeout: float | None = Field(None, gt=0, allow_inf_nan=False, description="A deadline in seconds")
+
+
+class NeuronOptions(Options):
+    top_k: int | None = Field(None, ge=1, description="The largest by absolute value, descending; 10 unless given")
+    neurons: Annotated[tuple[Count, ...], Commas] | None = Field(None, description="These neurons, in place of top_k")
+
+    @model_validator(mode="after")
+    def _one_choice(self) -> Self:
+        if self.top_k and self.neurons:
+            raise ValueError("give either top_k or neurons, not both")
+        return self
 
 
 Kind = TypeVar("Kind", bound=Options)
@@ -41,6 +83,8 @@ def validated(kind: type[Kind], values: dict[str, object]) -> Kind:
             message = f"there is no option {name}; the options are {', '.join(kind.model_fields)}"
         else:
             message = first["msg"].removeprefix("Value error, ")
+            if first["loc"][:1] == ("edit",):
+                message += "; write it as 3:0,17:4.5"
             message = f"option {name} has {quoted(first['input'])}: {message}" if name else message
         raise RequestError("bad_option", message) from None
 

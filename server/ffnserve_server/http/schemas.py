@@ -45,6 +45,9 @@ class ModelInfo(BaseModel):
     measured_error: MeasuredError
     min_length: int
     max_length: int | None
+    directions: list[str] | None = Field(description="A name for each channel, in a hand-wired model")
+    hook_point: str | None = Field(description="Where a sparse autoencoder's inputs come from")
+    centred_inputs: bool | None = Field(description="Whether its inputs must have each row's mean taken out")
     limits: Limits
     layers: list[LayerInfo]
 
@@ -72,3 +75,26 @@ class Failure(BaseModel):
 class ModelList(BaseModel):
     models: list[ModelInfo]
     failed: list[Failure] = Field(description="Models, or updates of them, that did not load")
+
+
+class Token(BaseModel):
+    token: str
+    id: int
+    score: float = Field(
+        description="The change in its logit for each unit of activation, before the last norm divides"
+    )
+
+
+class Neuron(BaseModel):
+    index: int
+    reads: list[float] = Field(description="Its row of the up projection")
+    bias: float
+    gate_reads: list[float] | None = Field(None, description="In a gated MLP, its row of the gate")
+    gate_bias: float | None = None
+    writes: list[float] = Field(description="Its column of the down projection")
+    tokens: list[Token] | None = Field(None, description="Those that it promotes most, if exported with --vocab")
+
+
+class Spatial(BaseModel):
+    weights: list[list[float]] = Field(description="[tokens out, tokens in]")
+    bias: list[float]

@@ -1,0 +1,97 @@
+"""Reads the folders that SAELens and sparsify save. A setting that we do not implement is refused."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .feed_forward import check_choice
+from .files import CheckpointError, Files, Tensors, filled
+from .sparse import NORMALISATIONS, SparseCoder, SparseMLP
+
+_ARCHITECTURES = (
+    *("standard", "topk", "jumprelu"),
+    *("transcoder", "skip_transcoder", "jumprelu_transcoder", "jumprelu_skip_transcoder"),
+)
+# SAELens folds these into the weights before it saves, and does nothing for them when it runs.
+_FOLDED = ("expected_average_only_in", "covariance_whitening")
+_SPARSIFY_SETTINGS = {
+    *("activation", "expansion_factor", "normalize_decoder", "num_latents"),
+    *("k", "multi_topk", "skip_connection", "transcode", "d_in", "signed"),
+}
+
+
+class SaeLens:
+    def __init__(self, files: Files, config: dict[str, Any]) -> None:
+        self.config, self.layers, self._label = config, ["0"], files.label
+        # Before version 6 there was no metadata, and the activation was a setting of its own.
+        activation = config.get("activation_fn_str") or config.get("activation_fn") or "relu"
+        self._architecture = "topk" if activation == "topk" else config.get("architecture", "standard")
+        self._keep: Any = (config.get("activation_fn_kwargs") or config).get("k") if self._architecture == "topk" else 0
+        normalisation = config.get("normalize_activations")
+        self._normalisation = "none" if normalisation in (None, False, True, *_FOLDED) else normalisation
+        check_choice("activation_fn", activation, ("relu", "topk"))
+        check_choice("architecture", self._architecture, _ARCHITECTURES)
+        check_choice("normalize_activations", self._normalisation, (*NORMALISATIONS, *_FOLDED))
+        check_choice("reshape_activations", config.get("reshape_activations", "none"), ("none", "hook_z"))
+        check_choice("finetuning_scaling_factor", config.get("finetuning_scaling_factor", False), (False,))
+        if not isinstance(self._keep, int):
+            raise CheckpointError(f"cfg.json of {files.label} is for top-k, but gives no k")
+        self.tensors = Tensors(files, ("sae_weights.safetensors",))
+        metadata = config.get("metadata") or config
+        loading = metadata.get("model_from_pretrained_kwargs") or {}
+        self.notes: dict[str, Any] = {
+            "hook_point": metadata.get("hook_name") or metadata.get("hook_point"),
+            "centred_inputs": loading.get("center_writing_weights", False if "metadata" in config else None),
+        }
+
+    def read(self, layer: str) -> nn.Module:
+        tensors, is_transcoder = self.tensors, "transcoder" in self._architecture
+        up, up_bias, down = tensors["W_enc"].T, tensors["b_enc"], tensors["W_dec"].T
+        if self.config.get("rescale_acts_by_decoder_norm"):
+            norms = down.norm(dim=0)
+            up, up_bias, down = up * norms[:, None], up_bias * norms, down / norms
+        if "scaling_factor" in tensors and not (tensors["scaling_factor"] == 1).all():
+            raise CheckpointError(f"{self._label} has a fine-tuned scaling_factor, which is not implemented")
+        state = _projections(up, up_bias, down, tensors["b_dec"])
+        if not is_transcoder and self.config.get("apply_b_dec_to_input", True):
+            state["centre"] = tensors["b_dec"]
+        if "jumprelu" in self._architecture:
+            state["mlp.threshold"] = tensors["threshold"]
+        if "skip" in self._architecture:
+            state["skip_proj.weight"] = tensors["W_skip"]
+        return _coder(state, self._label, self._keep, 1, self._normalisation, undo=not is_transcoder)
+
+
+class Sparsify:
+    def __init__(self, files: Files, config: dict[str, Any]) -> None:
+        self.config, self.layers, self._label = config, ["0"], files.label
+        for name in config.keys() - _SPARSIFY_SETTINGS:
+            raise CheckpointError(f"cfg.json of {files.label} has the setting {name!r}, which is not implemented")
+        check_choice("activation", config.get("activation", "topk"), ("topk", "groupmax"))
+        check_choice("signed", config.get("signed", False), (False,))
+        self.tensors = Tensors(files, ("sae.safetensors",))
+        self.notes: dict[str, Any] = {"hook_point": files.folder_name, "centred_inputs": False}
+
+    def read(self, layer: str) -> nn.Module:
+        tensors, k = self.tensors, self.config.get("k", 32)
+        state = _projections(tensors["encoder.weight"], tensors["encoder.bias"], tensors["W_dec"].T, tensors["b_dec"])
+        if not self.config.get("transcode"):
+            state["centre"] = tensors["b_dec"]
+        if self.config.get("skip_connection"):
+            state["skip_proj.weight"] = tensors["W_skip"]
+        keep, groups = (1, k) if self.config.get("activation") == "groupmax" else (k, 1)
+        return _coder(state, self._label, keep, groups, "none", undo=False)
+
+
+def _projections(up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor) -> dict[str, Tensor]:
+    tensors = {"up_proj.weight": up, "up_proj.bias": up_bias, "down_proj.weight": down, "down_proj.bias": down_bias}
+    return {f"mlp.{name}": tensor.contiguous() for name, tensor in tensors.items()}
+
+
+def _coder(state: dict[str, Tensor], label: str, keep: int, groups: int, normalisation: str, undo: bool) -> nn.Module:
+    (d_sae, d_in), d_out = state["mlp.up_proj.weight"].shape, len(state["mlp.down_proj.weight"])
+    with torch.device("meta"):
+        mlp = SparseMLP(d_in, d_sae, d_out, "mlp.threshold" in state, keep, groups)
+        coder = SparseCoder(mlp, normalisation, undo, "centre" in state, "skip_proj.weight" in state)
+    return filled(coder, state, label)

@@ -1,0 +1,27 @@
+"""Maps a safetensors file. The library of that name would copy each tensor whole, and its NumPy side has no bf16."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+_CODES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1"}
+TYPES: dict[str, np.dtype[Any]] = {code: np.dtype(name) for code, name in _CODES.items()}
+TYPES["BF16"] = np.dtype(ml_dtypes.bfloat16)
+_MAX_HEADER_BYTES = 1 << 24
+
+
+def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
+    try:
+        content = np.memmap(path, mode="r")
+        start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+        return {
+            name: np.ndarray(entry["shape"], TYPES[entry["dtype"]], content, start + entry["data_offsets"][0])
+            for name, entry in json.loads(content[8 : min(start, _MAX_HEADER_BYTES)].tobytes()).items()
+            if name != "__metadata__" and entry["dtype"] in TYPES
+        }
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise ValueError("it is not a safetensors file, or is cut off") from None

@@ -1,0 +1,68 @@
+"""The folders in sparse_coders/ were written by sae-lens 6.57 and sparsify 1.3, through save_sparse_coders.py."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ffnserve import Client
+from ffnserve_export.exporter import export_checkpoint
+from ffnserve_models.files import Files
+from ffnserve_models.readers import reader_for
+from tests.support import computed, hosted, row_error
+
+SAVED = Path(__file__).with_name("sparse_coders")
+
+
+def changed(tmp_path, name, replace=False, **settings):
+    config = shutil.copytree(SAVED / name, tmp_path / name) / "cfg.json"
+    config.write_text(json.dumps(({} if replace else json.loads(config.read_text())) | settings))
+    return Files(str(config.parent))
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in SAVED.iterdir()))
+def test_features_reconstructions_and_steering_match_the_library(tmp_path, name):
+    export_checkpoint(Files(str(SAVED), name), tmp_path / "m")
+    with hosted(tmp_path / "m") as server, np.load(SAVED / name / "answers.npz") as saved:
+        client, x, features = Client(server.url), saved["x"], saved["features"]
+        assert row_error(client.transform("m", x), saved["y"]) < 1e-5
+        assert row_error(client.neurons("m", x, neurons=range(24)).values, features) < 1e-5
+        assert row_error(client.transform("m", x[0], edit=dict(enumerate(features[0]))), saved["y"][0]) < 1e-5
+        assert row_error(client.transform("m", x, edit={0: 50}), saved["y"]) > 0.1
+        info = client.describe("m")
+    expected = (name, False) if name.startswith("layers") else ("blocks.3.hook_resid_pre", True)
+    assert (info["hook_point"], info["centred_inputs"]) == expected
+
+
+def test_a_flat_config_from_before_version_6_reads(tmp_path):
+    old = {"d_in": 8, "d_sae": 24, "hook_point": "blocks.1.hook_mlp_out", "normalize_activations": False}
+    old |= {"activation_fn_str": "topk", "activation_fn_kwargs": {"k": 24}, "apply_b_dec_to_input": False}
+    reader = reader_for(changed(tmp_path, "standard", replace=True, expansion_factor=3, **old))
+    assert reader.notes == {"hook_point": "blocks.1.hook_mlp_out", "centred_inputs": None}
+    with np.load(SAVED / "standard/answers.npz") as saved:
+        assert row_error(computed(reader.read("0"), saved["x"]), saved["y"]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "value"),
+    [
+        ("standard", "architecture", "gated"),
+        ("standard", "normalize_activations", "batch"),
+        ("standard", "activation_fn", "tanh-relu"),
+        ("standard", "finetuning_scaling_factor", True),
+        ("layers.0", "activation", "batchtopk"),
+        ("layers.0", "n_targets", 3),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, name, setting, value):
+    with pytest.raises(ValueError, match=setting):
+        reader_for(changed(tmp_path, name, **{setting: value}))
+
+
+def test_other_mistakes_say_what_to_do(tmp_path):
+    with pytest.raises(ValueError, match="--subfolder"):
+        export_checkpoint(Files(str(SAVED)), tmp_path / "m")
+    with pytest.raises(ValueError, match="in fp32"):
+        export_checkpoint(Files(str(SAVED), "top-k"), tmp_path / "m", precision="int8")
