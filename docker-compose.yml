@@ -1,10 +1,16 @@
-# docker compose up cpu    or    docker compose up gpu
+# docker compose up cpu    or    docker compose up gpu    or, for two shards, docker compose up proxy
 # Models in ./repository, or in the folder that FFNSERVE_MODELS names, are served beside the built-in examples.
 x-server: &server
-  ports: ["${FFNSERVE_PUBLISH:-127.0.0.1:8000}:8000"]
+  ports: &published ["${FFNSERVE_PUBLISH:-127.0.0.1:8000}:8000"]
   volumes: ["${FFNSERVE_MODELS:-./repository}:/models:ro"]
   restart: unless-stopped
   stop_grace_period: 60s
+
+x-shard: &shard
+  <<: *server
+  profiles: [shards]
+  ports: []
+  build: {context: ., target: cpu}
 
 services:
   cpu:
@@ -21,3 +27,22 @@ services:
       resources:
         reservations:
           devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+  # These serve only the repository. Their layers must agree with the map in deploy/nginx.conf.
+  shard-0:
+    <<: *shard
+    command: [/models, --layers, 0-14]
+
+  shard-1:
+    <<: *shard
+    command: [/models, --layers, 15-29]
+
+  proxy:
+    image: nginx:stable
+    profiles: [shards]
+    ports: *published
+    volumes: ["./deploy/nginx.conf:/etc/nginx/conf.d/default.conf:ro"]
+    restart: unless-stopped
+    depends_on:
+      shard-0: {condition: service_healthy, restart: true}
+      shard-1: {condition: service_healthy, restart: true}

@@ -5,13 +5,18 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from .errors import FfnserveError
 from .extras import MissingExtraError, require
+
+if TYPE_CHECKING:
+    from ffnserve_server.settings import Settings
+
+S = TypeVar("S", bound="Settings")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,18 +29,39 @@ def _serve(parser: _Parser, arguments: list[str]) -> None:
     require("serving", "cpu")
     # NumPy's own pool would add a thread for each of the host's cores. It reads this when it is imported.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    from pydantic import ValidationError
-
     from ffnserve_server.http.serve import serve
     from ffnserve_server.settings import Settings
 
     from .sources import resolve
 
     parser.epilog = "Each setting is also a variable: FFNSERVE_SOURCES (with commas), FFNSERVE_PORT and so on."
-    for name, field in Settings.model_fields.items():
+    serve(_parse_settings(Settings, parser, arguments), resolve)
+
+
+def _cluster(parser: _Parser, arguments: list[str]) -> None:
+    """serve exported models in shards and replicas, on Ray Serve"""
+    require("a cluster", "cpu", "ray")
+    from .cluster.settings import NOT_ON_RAY, ClusterSettings
+
+    parser.epilog = "Each option is also a variable: FFNSERVE_SHARDS, FFNSERVE_API_KEY and so on."
+    settings = _parse_settings(ClusterSettings, parser, arguments, NOT_ON_RAY)
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if not settings.address:  # Whatever its name says, this keeps Ray's own ports on loopback. It is read on import.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    from .cluster.command import run
+
+    run(settings)
+
+
+def _parse_settings(kind: type[S], parser: _Parser, arguments: list[str], without: Container[str] = ()) -> S:
+    from pydantic import ValidationError
+
+    for name, field in kind.model_fields.items():
         text = f"{field.description}" + (f" (default: {field.default})" if field.get_default() else "")
-        if name == "sources":
-            parser.add_argument(name, nargs="*", metavar="SOURCE", help=text)
+        if name in without:
+            continue
+        if name in ("source", "sources"):
+            parser.add_argument(name, nargs="*" if name == "sources" else None, metavar="SOURCE", help=field.description)
         elif field.annotation is bool:
             parser.add_argument(_flag(name), action="store_true", help=text)
         else:
@@ -43,14 +69,13 @@ def _serve(parser: _Parser, arguments: list[str]) -> None:
     parsed = vars(parser.parse_intermixed_args(arguments))
     given = {name: value for name, value in parsed.items() if value or value == ""}
     try:
-        settings = Settings(**given)
+        return kind(**given)
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0]) if first["loc"] else ""
         problem = first["msg"].removeprefix("Value error, ")
         origin = _flag(name) if name in given else f"FFNSERVE_{name.upper()}"
         parser.error(f"{origin} is {first['input']!r}: {problem}" if name else problem)
-    serve(settings, resolve)
 
 
 def _flag(name: str) -> str:
@@ -132,6 +157,7 @@ _COMMANDS: dict[str, Callable[[_Parser, list[str]], None]] = {
     "export": _export,
     "transform": _transform,
     "capture": _capture,
+    "cluster": _cluster,
 }
 
 

@@ -6,6 +6,7 @@ _MODULES = {
     "cpu": ("onnxruntime", "fastapi", "simdjson", "pydantic_settings", "uvloop", "prometheus_client"),
     "export": ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub"),
     "parquet": ("pyarrow",),
+    "ray": ("ray", "aiohttp_cors"),
     "transformers": ("torch", "transformers"),
 }
 

@@ -102,4 +102,6 @@ def _refusal(reply: HTTPResponse, content: bytes) -> FfnserveError:
         message, code = fields["error"], fields["code"]
     except (ValueError, KeyError, TypeError):  # A proxy's page.
         message, code = f"the server answered {reply.status} {reply.reason}", None
+        if reply.status == 500:  # Ray's, when the replica behind it dies.
+            return UnavailableError(message, code, reply.status)
     return BY_STATUS.get(reply.status, FfnserveError)(message, code, reply.status)

@@ -1,5 +1,7 @@
 """What can go wrong, in the server's own terms."""
 
+from collections.abc import Iterable
+
 
 class LoadError(ValueError):
     """A model, device or setting cannot be used. The message is for the operator."""
@@ -25,6 +27,18 @@ def too_large(what: str, size: int, flag: str, limit: int) -> RequestError:
     return RequestError(
         "too_large", f"the {what} takes {size} bytes or more; {flag} allows {limit}. Send fewer tokens at once"
     )
+
+
+def unknown_model(name: str, models: Iterable[str]) -> RequestError:
+    return RequestError("unknown_model", f"there is no model {quoted(name)}; the models are {', '.join(models)}")
+
+
+def unknown_layer(name: str, layer: str, layers: str) -> RequestError:
+    return RequestError("unknown_layer", f"model {quoted(name)} has no layer {quoted(layer)}; its layers are {layers}")
+
+
+def layer_required(name: str, layers: str) -> RequestError:
+    return RequestError("layer_required", f"name a layer of model {quoted(name)}; its layers are {layers}")
 
 
 def quoted(text: object) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .engine import TOLERANCES, Device, LoadedLayer, Program
-from .errors import LoadError, RequestError, quoted
+from .errors import LoadError, RequestError, layer_required, quoted, unknown_layer
 from .manifest import Part, content_name, read_manifest
 from .selection import describe_layers, select_layers
 
@@ -32,7 +32,7 @@ class Model:
 
     def layer(self, name: str, layer: str) -> LoadedLayer:
         if layer not in self.layers:
-            raise RequestError("unknown_layer", f"model {quoted(name)} has no layer {quoted(layer)}; {self._listing()}")
+            raise unknown_layer(name, layer, describe_layers(list(self.layers)))
         return self.layers[layer]
 
     def hidden_layer(self, name: str, layer: str | None) -> LoadedLayer:
@@ -50,7 +50,7 @@ class Model:
     def program(self, name: str, layer: str | None, part: Part) -> Program:
         programs = self.whole if layer is None else self.layer(name, layer).programs
         if not programs:
-            raise RequestError("layer_required", f"name a layer of model {quoted(name)}; {self._listing()}")
+            raise layer_required(name, describe_layers(list(self.layers)))
         if part not in programs:
             raise RequestError("unknown_part", f"model {quoted(name)} has no part {quoted(part)}; it has only block")
         return programs[part]
@@ -63,9 +63,6 @@ class Model:
                 raise RequestError(
                     "wrong_length", f"sequence {index} has {length} tokens; model {quoted(name)} takes {limit}"
                 )
-
-    def _listing(self) -> str:
-        return f"its layers are {describe_layers(list(self.layers))}"
 
     def _whole_programs(self) -> dict[Part, Program]:
         """What runs when no layer is named. FFNs chained without their attention would mean nothing."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import LoadError, RequestError, quoted
+from .errors import LoadError, RequestError, quoted, unknown_model
 from .manifest import MANIFEST
 from .model import Model
 
@@ -48,9 +48,7 @@ class Repository:
             return model
         if reason := self.failures.get(name):
             raise RequestError("unknown_model", f"model {quoted(name)} failed to load: {reason}")
-        raise RequestError(
-            "unknown_model", f"there is no model {quoted(name)}; the models are {', '.join(self.models)}"
-        )
+        raise unknown_model(name, self.models)
 
     def refresh(self) -> None:
         """Loads what is new or changed, and forgets what is gone. After a broken update, the old version stays."""

@@ -49,6 +49,7 @@ class Service:
         """`settings` are this worker's share. With other workers beside it, it has a slot on their board."""
         self.settings, self._resolve, self.board, self.slot = settings, resolve, board, slot
         self.state: Literal["loading", "ready", "draining"] = "loading"
+        self.selections: dict[Path, str] = {}  # In a shard, each model's own choice of layers.
         self.budget = Budget(settings.max_pending_bytes)
         self._posted: list[Sample] = (board and board.read(slot)) or []
         self.metrics = Metrics(self._posted)
@@ -60,7 +61,7 @@ class Service:
             lambda: open_device(settings.device, threads, settings.tf32, settings.max_device_bytes)
         )
         sources = await _in_background(lambda: self._resolve(settings))
-        self.repository = Repository(sources, lambda folder: Model(folder, device, settings.layers))
+        self.repository = Repository(sources, lambda folder: Model(folder, device, self.selections.get(folder, settings.layers)))
         await _in_background(self.repository.refresh)
         if not self.repository.models and not settings.watch:
             reasons = [f"{name}: {reason}" for name, reason in self.repository.failures.items()]

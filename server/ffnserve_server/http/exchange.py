@@ -66,7 +66,7 @@ class Exchange:
         if self._listener:
             self._listener.cancel()
 
-    async def body(self, is_json: bool) -> Body:
+    async def body(self, is_json: bool, inflate: bool = True) -> Body:
         settings, budget = self.service.settings, self.service.budget
         limit, flag = settings.max_body_bytes, "--max-body-bytes"
         if is_json and settings.max_json_bytes < limit:
@@ -82,7 +82,7 @@ class Exchange:
         chunk = await self._next_chunk()
         whole = not self._unread and len(chunk) <= limit
         body = chunk if whole else await self._rest(chunk, declared, is_json, limit, flag)
-        if not window_bits:
+        if not window_bits or not inflate:
             return body
         if not is_json or settings.max_inflated_bytes < settings.max_json_bytes:
             return await self._inflate(body, window_bits, settings.max_inflated_bytes, "--max-inflated-bytes")

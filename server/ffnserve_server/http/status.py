@@ -33,6 +33,7 @@ STATUSES = {
     "internal": 500,
     "loading": 503,
     "draining": 503,
+    "unavailable": 503,
     "deadline": 504,
 }
 _EXTRA_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")], 503: [(b"retry-after", b"1")]}

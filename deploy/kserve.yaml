@@ -1,0 +1,25 @@
+# ffnserve as a KServe predictor, speaking the Open Inference Protocol.
+apiVersion: serving.kserve.io/v1beta1
+kind: InferenceService
+metadata:
+  name: ffnserve
+spec:
+  predictor:
+    minReplicas: 1
+    maxReplicas: 4
+    enableServiceLinks: false
+    containers:
+      - name: kserve-container
+        image: ffnserve:0.1.0
+        args: [/mnt/models, --device, cuda, --port, "8080"]
+        env:
+          - {name: PROTOCOL, value: v2}
+          - {name: STORAGE_URI, value: "pvc://ffnserve-models/"}  # a repository, which KServe puts at /mnt/models
+        ports:
+          - {containerPort: 8080, protocol: TCP}
+        readinessProbe:
+          httpGet: {path: /v2/health/ready, port: 8080}
+          timeoutSeconds: 5
+        resources:
+          requests: {cpu: "2", memory: 8Gi}
+          limits: {memory: 8Gi, nvidia.com/gpu: 1}

@@ -1,0 +1,68 @@
+"""What `ffnserve cluster` does."""
+
+import logging
+import math
+import os
+import signal
+import threading
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import ray
+from pydantic import Field, PositiveInt, model_validator
+from ray import serve
+from ray.exceptions import RayActorError, RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from ffnserve_server.engine import available_threads
+from ffnserve_server.errors import LoadError, RequestError, quoted
+from ffnserve_server.http.app import create_app
+from ffnserve_server.http.front import Front, Reply, Request, answer
+from ffnserve_server.logs import configure_logs
+from ffnserve_server.service import Service
+from ffnserve_server.settings import Settings
+from ffnserve_server.shards import Plan, divide
+
+from .deployments import application
+from .settings import ClusterSettings
+
+log = logging.getLogger("ffnserve")
+
+
+def run(settings: ClusterSettings) -> None:
+    """Deploys on the cluster at `address` and returns, or runs a local one until it is told to stop."""
+    configure_logs("text")
+    plan = settings.plan()
+    if settings.address:
+        ray.init(settings.address, logging_level=logging.WARNING)
+    else:
+        settings = _start_local(settings)
+    stop = threading.Event()
+    try:
+        serve.start(proxy_location="HeadOnly", http_options={"host": settings.host, "port": settings.port})
+        serve.run(application(settings, plan), name="ffnserve")
+    except (RuntimeError, RayError, RayServeException) as error:
+        raise LoadError(f"Ray could not deploy it: {str(error).strip().splitlines()[-1]}") from error
+    for number, shard in enumerate(plan.shards):
+        log.info("shard %d has %d layers, %.0f MB", number, sum(map(len, shard.layers.values())), shard.size / 1e6)
+    log.info("listening on http://%s:%d", settings.host, settings.port)
+    if not settings.address:
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, lambda *_: stop.set())
+    log.info("ready")
+    if not settings.address:
+        stop.wait()
+        serve.shutdown()
+
+
+def _start_local(settings: ClusterSettings) -> ClusterSettings:
+    """Gives the settings with this machine's cores and cards shared out, so that every replica has a place."""
+    count = settings.shards * (settings.max_replicas or settings.replicas)
+    threads = settings.threads or max(1, available_threads() // count)
+    ray.init("local", num_cpus=threads * count, include_dashboard=False, logging_level=logging.WARNING)
+    cards = ray.cluster_resources().get("GPU", 0)
+    if settings.device == "cuda" and not cards:
+        raise LoadError("--device is cuda, but Ray finds no GPU on this machine")
+    share = 1 / math.ceil(count / cards) if cards else None
+    return settings.model_copy(update={"threads": threads, "gpus": settings.gpus or share})

@@ -1,0 +1,106 @@
+"""The shards and their front, as deployments. Ray does all the placing, health checking and scaling."""
+
+import logging
+import math
+import os
+import signal
+import threading
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import ray
+from pydantic import Field, PositiveInt, model_validator
+from ray import serve
+from ray.exceptions import RayActorError, RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from ffnserve_server.engine import available_threads
+from ffnserve_server.errors import LoadError, RequestError, quoted
+from ffnserve_server.http.app import create_app
+from ffnserve_server.http.front import Front, Reply, Request, answer
+from ffnserve_server.logs import configure_logs
+from ffnserve_server.service import Service
+from ffnserve_server.settings import Settings
+from ffnserve_server.shards import Plan, divide
+
+from .settings import ClusterSettings
+
+log = logging.getLogger("ffnserve")
+_PROCESS_BYTES = 400 << 20
+# The budget of bytes is what refuses work. Ray's own default of 5 requests would leave nothing to batch.
+_MAX_REQUESTS = 1024
+_REQUESTS_BEFORE_SCALING = 16
+
+
+class _Shard:
+    async def __init__(self, settings: Settings, plan: Plan, number: int) -> None:  # type: ignore[misc]
+        configure_logs("text")
+        shard, self._death = plan.shards[number], ""
+        self._service = service = Service(settings, lambda _: shard.folders)
+        service.selections = {folder: ",".join(layers) for folder, layers in shard.layers.items()}
+        await service.start(lambda reason: setattr(self, "_death", reason))
+        for name, model in service.repository.models.items():
+            if model.manifest.fingerprint != plan.fingerprints.get(name):  # or shards would mix two versions
+                raise LoadError(f"model {quoted(name)} has changed since it was deployed; deploy it again")
+        self._app = create_app(service)
+
+    async def answer(self, request: Request) -> Reply:
+        return await answer(self._app, request)
+
+    async def check_health(self) -> None:
+        if self._death:
+            raise RuntimeError(self._death)
+
+
+class _Front:
+    def __init__(self, settings: Settings, plan: Plan, *shards: DeploymentHandle[Any]) -> None:
+        configure_logs("text")
+        self._calls, self._gateway = [shard.answer for shard in shards], Front(settings, plan, self._ask).gateway
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return lambda *call: self._serve(*call)
+
+    async def _serve(self, scope: Any, receive: Any, send: Any) -> None:
+        async def send_once(message: Any) -> None:
+            if "headers" in message:  # Ray's proxy adds the same id.
+                message["headers"] = [header for header in message["headers"] if header[0] != b"x-request-id"]
+            await send(message)
+
+        if scope["type"] == "http":
+            await self._gateway(scope, receive, send_once)
+
+    async def _ask(self, shard: int, request: Request) -> Reply:
+        try:
+            reply: Reply = await self._calls[shard].remote(request)
+        except (RayError, RayServeException) as error:
+            log.warning("shard %d did not answer: %s", shard, type(error).__name__)
+            raise RequestError("unavailable", f"a replica of shard {shard} was lost; try again") from None
+        return reply
+
+
+def application(settings: ClusterSettings, plan: Plan) -> serve.Application:
+    has_gpu = ray.is_initialized() and "GPU" in ray.cluster_resources()
+    on_gpu = settings.device == "cuda" or (settings.device == "auto" and has_gpu)
+    settings = settings.model_copy(update={"threads": settings.threads or 1, "device": settings.device if on_gpu else "cpu"})
+    options: dict[str, Any] = {
+        "max_ongoing_requests": _MAX_REQUESTS,
+        "graceful_shutdown_timeout_s": settings.timeout,
+        "logging_config": {"enable_access_log": False},
+        "max_constructor_retry_count": 3,
+    }
+    if settings.max_replicas:
+        bounds = {"min_replicas": settings.replicas, "max_replicas": settings.max_replicas}
+        options["autoscaling_config"] = bounds | {"target_ongoing_requests": _REQUESTS_BEFORE_SCALING}
+    else:
+        options["num_replicas"] = settings.replicas
+    shards = []
+    for number, shard in enumerate(plan.shards):
+        needs = {"num_cpus": settings.threads, "num_gpus": (settings.gpus or 1) * on_gpu, "memory": shard.size + _PROCESS_BYTES}
+        deployment = serve.deployment(_Shard, name=f"shard-{number}", ray_actor_options=needs, **options)
+        shards.append(deployment.bind(settings, plan, number))
+    needs = {"num_cpus": 0, "memory": _PROCESS_BYTES}
+    front = serve.deployment(serve.ingress()(_Front), name="front", ray_actor_options=needs, **options)
+    return front.bind(settings, plan, *shards)
+
+
