@@ -61,7 +61,9 @@ def _parse_settings(kind: type[S], parser: _Parser, arguments: list[str], withou
         if name in without:
             continue
         if name in ("source", "sources"):
-            parser.add_argument(name, nargs="*" if name == "sources" else None, metavar="SOURCE", help=field.description)
+            parser.add_argument(
+                name, nargs="*" if name == "sources" else None, metavar="SOURCE", help=field.description
+            )
         elif field.annotation is bool:
             parser.add_argument(_flag(name), action="store_true", help=text)
         else:

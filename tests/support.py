@@ -63,6 +63,11 @@ def randomised(module, seed=0):
     return module.eval()
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def until(condition, seconds=120):
     end = time.monotonic() + seconds
     while not (result := condition()):

@@ -2,32 +2,23 @@
 
 import logging
 import math
-import os
 import signal
 import threading
-from pathlib import Path
-from typing import Any, ClassVar, Self
 
 import ray
-from pydantic import Field, PositiveInt, model_validator
 from ray import serve
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
-from ray.serve.handle import DeploymentHandle
 
 from ffnserve_server.engine import available_threads
-from ffnserve_server.errors import LoadError, RequestError, quoted
-from ffnserve_server.http.app import create_app
-from ffnserve_server.http.front import Front, Reply, Request, answer
+from ffnserve_server.errors import LoadError
 from ffnserve_server.logs import configure_logs
-from ffnserve_server.service import Service
-from ffnserve_server.settings import Settings
-from ffnserve_server.shards import Plan, divide
 
 from .deployments import application
 from .settings import ClusterSettings
 
 log = logging.getLogger("ffnserve")
+_NAME = "ffnserve"
 
 
 def run(settings: ClusterSettings) -> None:
@@ -41,9 +32,9 @@ def run(settings: ClusterSettings) -> None:
     stop = threading.Event()
     try:
         serve.start(proxy_location="HeadOnly", http_options={"host": settings.host, "port": settings.port})
-        serve.run(application(settings, plan), name="ffnserve")
+        serve.run(application(settings, plan), name=_NAME)
     except (RuntimeError, RayError, RayServeException) as error:
-        raise LoadError(f"Ray could not deploy it: {str(error).strip().splitlines()[-1]}") from error
+        raise LoadError(f"Ray could not deploy it: {_cause(error)}") from error
     for number, shard in enumerate(plan.shards):
         log.info("shard %d has %d layers, %.0f MB", number, sum(map(len, shard.layers.values())), shard.size / 1e6)
     log.info("listening on http://%s:%d", settings.host, settings.port)
@@ -54,6 +45,13 @@ def run(settings: ClusterSettings) -> None:
     if not settings.address:
         stop.wait()
         serve.shutdown()
+
+
+def _cause(error: Exception) -> str:
+    """Ray's error names the deployment that failed. Its status has the traceback, which ends in the reason."""
+    status = serve.status().applications.get(_NAME)
+    failed = [each.message for each in status.deployments.values() if each.status == "DEPLOY_FAILED"] if status else []
+    return [str(error), *failed][-1].strip().rpartition("\n")[2]
 
 
 def _start_local(settings: ClusterSettings) -> ClusterSettings:

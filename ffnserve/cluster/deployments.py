@@ -1,28 +1,21 @@
 """The shards and their front, as deployments. Ray does all the placing, health checking and scaling."""
 
 import logging
-import math
-import os
-import signal
-import threading
-from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import ray
-from pydantic import Field, PositiveInt, model_validator
 from ray import serve
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from ffnserve_server.engine import available_threads
 from ffnserve_server.errors import LoadError, RequestError, quoted
 from ffnserve_server.http.app import create_app
 from ffnserve_server.http.front import Front, Reply, Request, answer
 from ffnserve_server.logs import configure_logs
 from ffnserve_server.service import Service
 from ffnserve_server.settings import Settings
-from ffnserve_server.shards import Plan, divide
+from ffnserve_server.shards import Plan
 
 from .settings import ClusterSettings
 
@@ -59,16 +52,16 @@ class _Front:
         self._calls, self._gateway = [shard.answer for shard in shards], Front(settings, plan, self._ask).gateway
 
     def __serve_build_asgi_app__(self) -> Any:
-        return lambda *call: self._serve(*call)
+        async def app(scope: Any, receive: Any, send: Any) -> None:
+            async def send_without_id(message: Any) -> None:
+                if "headers" in message:  # Ray's proxy adds the same one.
+                    message["headers"] = [header for header in message["headers"] if header[0] != b"x-request-id"]
+                await send(message)
 
-    async def _serve(self, scope: Any, receive: Any, send: Any) -> None:
-        async def send_once(message: Any) -> None:
-            if "headers" in message:  # Ray's proxy adds the same id.
-                message["headers"] = [header for header in message["headers"] if header[0] != b"x-request-id"]
-            await send(message)
+            if scope["type"] == "http":
+                await self._gateway(scope, receive, send_without_id)
 
-        if scope["type"] == "http":
-            await self._gateway(scope, receive, send_once)
+        return app
 
     async def _ask(self, shard: int, request: Request) -> Reply:
         try:
@@ -79,10 +72,12 @@ class _Front:
         return reply
 
 
-def application(settings: ClusterSettings, plan: Plan) -> serve.Application:
+def application(settings: ClusterSettings, plan: Plan) -> Any:
     has_gpu = ray.is_initialized() and "GPU" in ray.cluster_resources()
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and has_gpu)
-    settings = settings.model_copy(update={"threads": settings.threads or 1, "device": settings.device if on_gpu else "cpu"})
+    settings = settings.model_copy(
+        update={"threads": settings.threads or 1, "device": settings.device if on_gpu else "cpu"}
+    )
     options: dict[str, Any] = {
         "max_ongoing_requests": _MAX_REQUESTS,
         "graceful_shutdown_timeout_s": settings.timeout,
@@ -96,11 +91,13 @@ def application(settings: ClusterSettings, plan: Plan) -> serve.Application:
         options["num_replicas"] = settings.replicas
     shards = []
     for number, shard in enumerate(plan.shards):
-        needs = {"num_cpus": settings.threads, "num_gpus": (settings.gpus or 1) * on_gpu, "memory": shard.size + _PROCESS_BYTES}
+        needs = {
+            "num_cpus": settings.threads,
+            "num_gpus": (settings.gpus or 1) * on_gpu,
+            "memory": shard.size + _PROCESS_BYTES,
+        }
         deployment = serve.deployment(_Shard, name=f"shard-{number}", ray_actor_options=needs, **options)
         shards.append(deployment.bind(settings, plan, number))
     needs = {"num_cpus": 0, "memory": _PROCESS_BYTES}
     front = serve.deployment(serve.ingress()(_Front), name="front", ray_actor_options=needs, **options)
     return front.bind(settings, plan, *shards)
-
-

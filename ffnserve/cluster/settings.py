@@ -20,8 +20,8 @@ class ClusterSettings(Settings):
     max_replicas: PositiveInt | None = Field(None, description="let Ray add copies under load, up to this many")
     port: int = Field(8000, ge=1, le=65535, description="port to listen on, on the head node")
     device: str = Field("auto", pattern="^(auto|cpu|cuda)$", description="cpu, cuda, or auto: cuda if Ray has a GPU")
-    threads: PositiveInt | None = Field(None, description="CPUs for each replica (default: 1, or a local cluster's share)")
-    gpus: float | None = Field(None, gt=0, le=1, description="the part of a GPU for each replica (default: likewise)")
+    threads: PositiveInt | None = Field(None, description="CPUs a replica (default: 1, or its share if local)")
+    gpus: float | None = Field(None, gt=0, le=1, description="GPUs a replica (default: 1, or its share if local)")
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

@@ -61,7 +61,9 @@ class Service:
             lambda: open_device(settings.device, threads, settings.tf32, settings.max_device_bytes)
         )
         sources = await _in_background(lambda: self._resolve(settings))
-        self.repository = Repository(sources, lambda folder: Model(folder, device, self.selections.get(folder, settings.layers)))
+        self.repository = Repository(
+            sources, lambda folder: Model(folder, device, self.selections.get(folder, settings.layers))
+        )
         await _in_background(self.repository.refresh)
         if not self.repository.models and not settings.watch:
             reasons = [f"{name}: {reason}" for name, reason in self.repository.failures.items()]

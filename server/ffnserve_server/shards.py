@@ -45,7 +45,7 @@ def divide(source: Path, count: int, selection: str | None = None) -> Plan:
     if len(sizes) < count:
         problem = f"--shards is {count}, but there are only {len(sizes)} layers or whole gMLP stacks to divide"
         raise LoadError("; ".join([problem, *failures.values()]))
-    owner = {}
+    owner: dict[tuple[Path, str], int] = {}
     for (target, group_names), size in sorted(sizes.items(), key=lambda item: -item[1]):
         number = min(range(count), key=lambda number: plan.shards[number].size)
         plan.shards[number].size += size

@@ -85,7 +85,9 @@ class Front:
             absent = RequestError("unavailable", "a shard has no replica that answers; try again shortly")
             return (await self._ask_all(self._shards, request, _READY_SECONDS, absent))[0]
         if path in ("/metrics", "/v2/repository/index"):
-            raise RequestError("unknown_route", f"a cluster has no route {quoted(path)}; see /v1/models, or Ray's metrics")
+            raise RequestError(
+                "unknown_route", f"a cluster has no route {quoted(path)}; see /v1/models, or Ray's metrics"
+            )
         shards = self._shards if path == "/v1/models" else self._holders(path)
         first, *rest = replies = await self._ask_all(shards, request, self._settings.timeout, too_late())
         if first.status != 200 or not rest:
@@ -112,7 +114,7 @@ class Front:
             return [0]
         protocol, model, layer, _ = match.groups()
         if (owners := self._owners.get(model)) is None:
-            raise unknown_model(model, self._owners)
+            raise unknown_model(model, [name for name, layers in self._owners.items() if layers])
         if layer is not None and owners:
             if layer not in owners:
                 raise unknown_layer(model, layer, describe_layers(list(owners)))

@@ -1,0 +1,141 @@
+"""Real Ray clusters. test_ray.py runs these, in a private network."""
+
+import gzip
+import os
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from ray.cluster_utils import Cluster
+
+from ffnserve import Client
+from tests.cluster.same import BEARER, KEY, check_answers, check_offload, same_reply
+from tests.support import FFNSERVE, NPY, RAW, ROOT, Address, command, hosted, npy, row_error, rows, served, until
+
+assert [name for _, name in socket.if_nameindex()] == ["lo"]
+MIXED = Path(os.environ["MIXED"])
+ADDRESS = Address(8000)
+WEIGHTS = 30 * 3 * 576 * 1536 * 4
+
+
+@pytest.fixture
+def whole():
+    with hosted(MIXED, api_key=KEY) as server:
+        yield server
+
+
+@pytest.fixture
+def cluster():
+    """A head that computes nothing, and two worker nodes."""
+    small = {"object_store_memory": 200 << 20, "memory": 4 << 30}
+    cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, **small})
+    cluster.workers = [cluster.add_node(num_cpus=4, **small) for _ in range(2)]
+    yield cluster
+    cluster.shutdown()
+
+
+def replicas(name, parent=1):
+    found = []
+    for process in psutil.Process(parent).children(recursive=True):
+        with suppress(psutil.Error):
+            if f"ServeReplica:ffnserve:{name}" in "".join(process.cmdline()):
+                found.append(process)
+    return found
+
+
+@contextmanager
+def load(whole, pool, callers, tokens=2):
+    """Callers with the client's default retries. Gives a list that grows with each right answer."""
+    x, stop, answers = rows(tokens, 576), threading.Event(), []
+    expected = [Client(whole.url, KEY).transform("smol", x, layer) for layer in range(30)]
+
+    def call(layer):
+        with Client(ADDRESS.url, KEY) as client:
+            while not stop.is_set():
+                layer = (layer + 1) % 30
+                assert row_error(client.transform("smol", x, layer), expected[layer]) < 1e-5
+                answers.append(layer)
+
+    futures = [pool.submit(call, number) for number in range(callers)]
+    try:
+        yield answers
+    finally:
+        stop.set()
+        for future in futures:
+            future.result()
+
+
+def test_a_local_cluster_answers_as_one_server(whole):
+    arguments = [MIXED, "--shards", 2, "--threads", 1, "--device", "cpu"]
+    with served(*arguments, command=[FFNSERVE, "cluster"], env={"FFNSERVE_API_KEY": KEY}) as split:
+        check_answers(split, whole)
+        check_offload(split)
+        for path in ("", "/smol", "/alias", "/amlp", "/broken", "/nope", "/smol/layers/30", "/smol?what=1"):
+            same_reply(split, whole, "GET", f"/v1/models{path}")
+        for path in ("/", "/v2", "/v2/models/block", "/nowhere", "/v1/models/block/transform"):
+            same_reply(split, whole, "GET", path)
+        for path in ("alias", "amlp", "amlp/layers/1", "smol", "smol/layers/30", "nope", "broken"):
+            same_reply(split, whole, "POST", f"/v1/models/{path}/transform", npy(rows(3, 8)), **{"Content-Type": NPY})
+        packed, headers = gzip.compress(rows(8).tobytes()), {"Content-Type": RAW, "Content-Encoding": "gzip"}
+        assert same_reply(split, whole, "POST", "/v1/models/block/transform", packed, **headers).status == 200
+        split.get("/v1/models").refused(401, "unauthorized")
+        split.get("/v2/models/smol", **BEARER).refused(404, "unknown_route", "several shards")
+        listening = {each.laddr.ip for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN}
+        assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert split.process.returncode == 0
+    until(lambda: not replicas(""))
+
+
+def test_three_nodes_lose_a_replica_and_then_a_node(whole, cluster, pool):
+    result = command("cluster", MIXED, "--address", cluster.address, "--shards", 2, "--replicas", 2, "--api-key", KEY)
+    assert result.returncode == 0, result.stderr
+    check_answers(ADDRESS, whole)
+    # A front is the same process without weights.
+    empty = replicas("front")[0].memory_full_info().uss
+    shares = [(each.memory_full_info().uss - empty) / WEIGHTS for each in replicas("shard")]
+    print("each replica's share of the weights:", shares)
+    assert len(shares) == 4
+    assert all(0.45 < share < 0.7 for share in shares)
+
+    def recovered(lost):
+        until(lambda: not any(each in lost for each in replicas("")) and len(replicas("")) == 6)
+        goal = len(answers) + 2000
+        until(lambda: len(answers) > goal)
+
+    with load(whole, pool, 8) as answers:
+        recovered([])
+        for name in ("shard-0", "front"):
+            (lost := replicas(name)[0]).kill()
+            recovered([lost])
+        node = cluster.workers[0]
+        lost = replicas("", node.all_processes["raylet"][0].process.pid)
+        assert any(each in lost for each in replicas("shard"))
+        cluster.remove_node(node, allow_graceful=False)
+        recovered(lost)
+    print("right answers:", len(answers))
+    check_answers(ADDRESS, whole)
+
+
+def test_the_shipped_config_deploys_and_scales(whole, pool, tmp_path):
+    config = yaml.safe_load((ROOT / "deploy/ray-serve.yaml").read_text())
+    config["applications"][0]["args"] |= {"source": str(MIXED), "device": "cpu", "max_replicas": 2}
+    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
+    ray, serve = (Path(sys.executable).with_name(name) for name in ("ray", "serve"))
+    subprocess.run([ray, "start", "--head", "--num-cpus", "4"], env=os.environ | {"FFNSERVE_API_KEY": KEY}, check=True)
+    subprocess.run([serve, "deploy", tmp_path / "serve.yaml"], check=True)
+
+    def ready():
+        with suppress(OSError):
+            return ADDRESS.get("/health/ready").status == 200
+
+    until(ready)
+    check_answers(ADDRESS, whole)
+    assert len(replicas("shard")) == 2
+    with load(whole, pool, 100, tokens=128):
+        until(lambda: len(replicas("shard")) > 2, 240)
