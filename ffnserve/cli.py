@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import secrets
 import signal
 import sys
 import warnings
@@ -46,8 +47,10 @@ def _cluster(parser: _Parser, arguments: list[str]) -> None:
     parser.epilog = "Each option is also a variable: FFNSERVE_SHARDS, FFNSERVE_API_KEY and so on."
     settings = _parse_settings(ClusterSettings, parser, arguments, NOT_ON_RAY)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if not settings.address:  # Whatever its name says, this keeps Ray's own ports on loopback. It is read on import.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    if not settings.address:  # Ray reads these on import.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Whatever its name says, this keeps Ray on loopback.
+        # All but one port of each replica, which would run anyone's code.
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     from .cluster.command import run
 
     run(settings)

@@ -2,6 +2,8 @@
 
 import gzip
 import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 import yaml
@@ -86,10 +89,24 @@ def test_a_local_cluster_answers_as_one_server(whole):
         assert same_reply(split, whole, "POST", "/v1/models/block/transform", packed, **headers).status == 200
         split.get("/v1/models").refused(401, "unauthorized")
         split.get("/v2/models/smol", **BEARER).refused(404, "unknown_route", "several shards")
-        listening = {each.laddr.ip for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN}
-        assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+        listening = [each.laddr for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN]
+        # Ray gives each replica a port on every address, and has no setting for it.
+        exposed = [port for ip, port in listening if ip not in ("127.0.0.1", "::1", "::ffff:127.0.0.1")]
+        assert len(exposed) == len(replicas("")) == 3
+        for port in exposed:
+            with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as refusal:
+                channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=60)
+            assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
     assert split.process.returncode == 0
     until(lambda: not replicas(""))
+
+
+def test_a_replica_that_cannot_load_says_why(tmp_path):
+    shutil.copytree(MIXED / "block", tmp_path / "block")
+    next((tmp_path / "block").glob("*.safetensors")).write_bytes(b"")
+    result = command("cluster", tmp_path / "block")
+    assert result.returncode == 1
+    assert re.search("Ray could not deploy it: .* is missing or damaged", result.stderr)
 
 
 def test_three_nodes_lose_a_replica_and_then_a_node(whole, cluster, pool):

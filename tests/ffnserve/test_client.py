@@ -3,6 +3,7 @@ import multiprocessing
 import pickle
 import shutil
 import socket
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
@@ -97,6 +98,30 @@ def test_a_busy_server_is_retried_with_growing_pauses(server, client, monkeypatc
     assert len(pauses) == 3
     assert pauses == sorted(pauses)
     assert client.transform("block", rows(8)).shape == (8,)
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "tries"),
+    [(500, b"Internal Server Error", 4), (502, b"<html>", 4), (500, b'{"error": "ours", "code": "internal"}', 1)],
+)
+def test_a_proxy_that_lost_its_replica_is_retried_but_our_own_fault_is_not(pool, status, body, tries):
+    seen = []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append(self.path)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(body)
+
+    with HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        pool.submit(proxy.serve_forever, 0.01)
+        try:
+            with pytest.raises(ffnserve.FfnserveError) as caught:
+                Client(f"127.0.0.1:{proxy.server_port}").models()
+        finally:
+            proxy.shutdown()
+    assert (caught.value.status, len(seen)) == (status, tries)
 
 
 def test_a_closed_idle_connection_costs_no_retry(server):
