@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support import ROOT, rows, served
+from tests.support import ROOT, SMOL, hosted, rows, served
 
 README = (ROOT / "README.md").read_text()
 
@@ -35,3 +35,28 @@ def test_the_export_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(next(block for block in blocks("python") if "export(" in block), {})
     assert (tmp_path / "repository/adapter/manifest.json").exists()
+
+
+def prints_what_is_shown(call, server, capsys):
+    block = next(block for block in blocks("python") if call in block)
+    assert len([line for line in block.splitlines() if line]) == 5
+    exec(block.replace("localhost:8000", f"127.0.0.1:{server.port}"), {})
+    return capsys.readouterr().out == block.rpartition("  # ")[2]
+
+
+def test_the_client_example_prints_what_is_shown(default_server, capsys):
+    assert prints_what_is_shown("client.transform(", default_server, capsys)
+
+
+def test_the_offload_example_prints_what_is_shown(exported, tmp_path, capsys):
+    (named := tmp_path / SMOL.partition("/")[2]).symlink_to(exported(SMOL))
+    with hosted(named) as server:
+        assert prints_what_is_shown("offload(", server, capsys)
+        assert 'ffnserve_tokens_total{model="SmolLM2-135M-Instruct"}' in server.get("/metrics").body.decode()
+
+
+def test_links_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert len(links) > 10
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
