@@ -23,7 +23,7 @@ def greedy(model, source, count=64):
     return model.generate(**inputs, do_sample=False, min_new_tokens=count, max_new_tokens=count).tolist()
 
 
-@pytest.mark.parametrize("source", [DISTILGPT2, SMOL])
+@pytest.mark.parametrize("source", [DISTILGPT2, pytest.param(SMOL, marks=pytest.mark.slow)])
 def test_four_clients_at_once_generate_the_same_64_tokens_as_locally(exported, pool, source):
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     local, matrix = greedy(model, source), weakref.ref(next(p for n, p in model.named_parameters() if ".mlp." in n))
