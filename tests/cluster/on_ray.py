@@ -16,8 +16,10 @@ import psutil
 import pytest
 import yaml
 from ray.cluster_utils import Cluster
+from torch import nn
 
 from ffnserve import Client
+from ffnserve_export import export
 from tests.cluster.same import BEARER, KEY, check_answers, check_offload, same_reply
 from tests.support import FFNSERVE, NPY, RAW, ROOT, Address, command, hosted, npy, row_error, rows, served, until
 
@@ -53,16 +55,16 @@ def replicas(name, parent=1):
 
 
 @contextmanager
-def load(whole, pool, callers, tokens=2):
+def load(whole, pool, callers, model, x, layers):
     """Callers with the client's default retries. Gives a list that grows with each right answer."""
-    x, stop, answers = rows(tokens, 576), threading.Event(), []
-    expected = [Client(whole.url, KEY).transform("smol", x, layer) for layer in range(30)]
+    stop, answers = threading.Event(), []
+    expected = [Client(whole.url, KEY).transform(model, x, layer) for layer in range(layers)]
 
     def call(layer):
         with Client(ADDRESS.url, KEY) as client:
             while not stop.is_set():
-                layer = (layer + 1) % 30
-                assert row_error(client.transform("smol", x, layer), expected[layer]) < 1e-5
+                layer = (layer + 1) % layers
+                assert row_error(client.transform(model, x, layer), expected[layer]) < 1e-5
                 answers.append(layer)
 
     futures = [pool.submit(call, number) for number in range(callers)]
@@ -125,7 +127,7 @@ def test_three_nodes_lose_a_replica_and_then_a_node(whole, cluster, pool):
         goal = len(answers) + 2000
         until(lambda: len(answers) > goal)
 
-    with load(whole, pool, 8) as answers:
+    with load(whole, pool, 8, "smol", rows(2, 576), layers=30) as answers:
         recovered([])
         for name in ("shard-0", "front"):
             (lost := replicas(name)[0]).kill()
@@ -140,8 +142,11 @@ def test_three_nodes_lose_a_replica_and_then_a_node(whole, cluster, pool):
 
 
 def test_the_shipped_config_deploys_and_scales(whole, pool, tmp_path):
+    # Few bytes and much arithmetic, so that requests queue in a shard. With SmolLM2 they queue in the front.
+    models = shutil.copytree(MIXED, tmp_path / "models")
+    export(nn.Sequential(nn.Linear(8, 4096), nn.Linear(4096, 4096), nn.Linear(4096, 8)), models / "heavy", d_in=8)
     config = yaml.safe_load((ROOT / "deploy/ray-serve.yaml").read_text())
-    config["applications"][0]["args"] |= {"source": str(MIXED), "device": "cpu", "max_replicas": 2}
+    config["applications"][0]["args"] |= {"source": str(models), "device": "cpu", "max_replicas": 2}
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
     ray, serve = (Path(sys.executable).with_name(name) for name in ("ray", "serve"))
     subprocess.run([ray, "start", "--head", "--num-cpus", "4"], env=os.environ | {"FFNSERVE_API_KEY": KEY}, check=True)
@@ -154,5 +159,5 @@ def test_the_shipped_config_deploys_and_scales(whole, pool, tmp_path):
     until(ready)
     check_answers(ADDRESS, whole)
     assert len(replicas("shard")) == 2
-    with load(whole, pool, 100, tokens=128):
+    with hosted(models / "heavy") as alone, load(alone, pool, 48, "heavy", rows(256, 8), layers=1):
         until(lambda: len(replicas("shard")) > 2, 240)
