@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,11 +16,9 @@ from ffnserve_server.manifest import FILE_PATTERN, MANIFEST, Manifest, content_n
 
 from .errors import ExportError
 
-_PARTIAL = ".partial"
-
 
 def _ours(name: str) -> bool:
-    return name.startswith(_PARTIAL) or bool(re.match(FILE_PATTERN, name))
+    return bool(re.match(FILE_PATTERN, name))
 
 
 class Folder:
@@ -27,6 +26,8 @@ class Folder:
 
     def __init__(self, path: Path, force: bool) -> None:
         self.path, self._force = path.expanduser().resolve(), force
+        # A whole folder, since a writer such as safetensors puts temporary files of its own beside its target.
+        self._scratch = self.path / ".partial"
         self._added: list[Path] = []
 
     def __enter__(self) -> Self:
@@ -35,13 +36,16 @@ class Folder:
         self._descriptor = os.open(self.path, os.O_RDONLY)
         try:
             self._claim()
+            shutil.rmtree(self._scratch, ignore_errors=True)  # what a killed export left
+            self._scratch.mkdir(exist_ok=True)
         except BaseException:
             os.close(self._descriptor)
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        for path in [*self._added, *self.path.glob(f"{_PARTIAL}*")]:
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        for path in self._added:
             path.unlink(missing_ok=True)
         if self._made:
             with suppress(OSError):  # Only an empty folder goes.
@@ -82,7 +86,7 @@ class Folder:
             raise ExportError(f"{self.path} holds other files; name the model's own folder, as in REPO/NAME")
 
     def _write(self, suffix: str, write: Callable[[Path], object]) -> Path:
-        partial = self.path / f"{_PARTIAL}{suffix}"
+        partial = self._scratch / f"file{suffix}"
         write(partial)
         # safetensors makes files that only their owner can read, and a container's server is another user.
         partial.chmod(self.path.stat().st_mode & 0o666)

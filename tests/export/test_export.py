@@ -1,5 +1,7 @@
 import shutil
+import signal
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -138,17 +140,42 @@ def test_a_model_is_replaced_only_by_force_and_other_folders_never(tmp_path, rep
 
 def test_killing_an_export_leaves_the_previous_model_whole(tmp_path, repository, modules, checkpoint):
     folder = shutil.copytree(repository / "narrow", tmp_path / "m")
-    count = len(list(folder.iterdir()))
+    before = set(folder.iterdir())
     arguments = [FFNSERVE, "export", checkpoint, "--out", folder, "--force"]
     with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
-        until(lambda: len(list(folder.iterdir())) > count + 2)
+        until(lambda: len(list(folder.iterdir())) > len(before) + 2)
         with pytest.raises(ValueError, match="another export"):
             export(modules["narrow"], folder, force=True)
         process.kill()
     with hosted(folder) as server:
         assert row_error(server.transform("m", rows(3, 8)), computed(modules["narrow"], rows(3, 8))) < 1e-5
     export(modules["narrow"], folder, force=True)
-    assert len(list(folder.iterdir())) == count
+    assert set(folder.iterdir()) == before
+
+
+KILLED_WHILE_WRITING_WEIGHTS = """
+import pathlib, resource, signal, sys, torch
+from safetensors.torch import save_file
+from ffnserve_export.folder import Folder
+
+with Folder(pathlib.Path(sys.argv[1]), force=True) as folder:
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # The system now kills a process that writes past the limit.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+    folder.add(".safetensors", lambda path: save_file({"weight": torch.ones(100_000)}, path))
+"""
+
+
+def test_the_next_export_removes_half_written_weights_and_keeps_the_users_files(tmp_path, repository, modules):
+    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING_WEIGHTS, tmp_path])
+    assert killed.returncode == -signal.SIGXFSZ
+    assert any(path.is_file() for path in tmp_path.rglob("*"))
+    (tmp_path / ".tmpNotes1").touch()
+    export(modules["narrow"], tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {
+        ".tmpNotes1",
+        *(path.name for path in (repository / "narrow").iterdir()),
+    }
 
 
 def test_shards_of_one_model_have_one_fingerprint(tmp_path, checkpoint):
