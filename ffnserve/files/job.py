@@ -1,8 +1,9 @@
 """Reads, checks, transforms and writes one chunk at a time."""
 
-import os
+import glob
+import secrets
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,13 +26,16 @@ def whole_or_nothing(path: Path) -> Iterator[BinaryIO]:
     if path.is_dir():
         raise ValueError(f"{path} is a folder; name the file to write")
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("wb") as file:
             yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+    for abandoned in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):  # by a killed job
+        with suppress(OSError):
+            abandoned.unlink()
 
 
 def transform_file(

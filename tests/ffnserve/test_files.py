@@ -1,5 +1,6 @@
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from ffnserve import Client, ModelChangedError
 from ffnserve.files import arrays, json_lines, parquet
 from ffnserve.files.job import transform_file
-from tests.support import command, computed, hosted, row_error, rows
+from tests.support import FFNSERVE, command, computed, hosted, row_error, rows, until
 
 X = rows(50, 8)
 
@@ -151,6 +152,18 @@ def test_the_command_reports_progress_and_mistakes(server, tmp_path):
         assert "Traceback" not in printed
     assert "must end in" in stderr("good.npy", "--out", "out.csv")
     assert not (tmp_path / "out.npy").exists()
+
+
+def test_a_finished_job_removes_what_a_killed_one_left(held, run, tmp_path, expected):
+    np.save("in.npy", X)
+    with subprocess.Popen([FFNSERVE, "transform", "narrow", "in.npy", "--out", "[y].npy", "--url", held.url]) as job:
+        until(lambda: held.hold.batches)
+        job.kill()
+    held.hold.release()
+    run("in.npy", "y.npy")
+    assert len(list(tmp_path.glob(".*"))) == 1  # It belongs to another output, whose job might still be running.
+    assert row_error(np.load(run("in.npy", "[y].npy")), expected) < 1e-5
+    assert {path.name for path in tmp_path.iterdir()} == {"in.npy", "y.npy", "[y].npy"}
 
 
 def test_a_job_stops_if_the_model_is_replaced(repository, tmp_path):
