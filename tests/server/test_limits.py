@@ -135,8 +135,6 @@ def test_after_a_fault_in_batch_assembly_callers_hear_at_once_and_the_next_reque
 
 
 def test_peers_that_stall_are_dropped_and_their_bytes_freed(repository, monkeypatch):
-    monkeypatch.setattr(connection, "STALL_SECONDS", 0.3)
-    monkeypatch.setattr(connection, "IDLE_SECONDS", 0.3)
     with (
         hosted(repository / "block") as server,
         server.open(PATH, bytes(100), declared=3200),
@@ -145,6 +143,8 @@ def test_peers_that_stall_are_dropped_and_their_bytes_freed(repository, monkeypa
     ):
         half_a_head.sendall(b"POST / HTTP/1.1\r\nHo")
         until(lambda: server.service.budget.used > 32_000_000)
+        monkeypatch.setattr(connection, "STALL_SECONDS", 0.3)
+        monkeypatch.setattr(connection, "IDLE_SECONDS", 0.3)
         until(lambda: not server.worker.server_state.connections and server.service.budget.used == 0)
 
 

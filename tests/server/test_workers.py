@@ -7,9 +7,15 @@ from ffnserve_server.settings import Settings
 from tests.support import command, computed, row_error, rows, served, until
 
 
+def is_live_worker(process):
+    try:
+        return "spawn_main" in " ".join(process.cmdline())
+    except psutil.NoSuchProcess:  # or a zombie
+        return False
+
+
 def workers(server):
-    children = psutil.Process(server.process.pid).children()
-    return [child for child in children if child.status() != "zombie" and "spawn_main" in " ".join(child.cmdline())]
+    return list(filter(is_live_worker, psutil.Process(server.process.pid).children()))
 
 
 def test_totals_are_shared_out_and_each_device_gets_a_worker():
@@ -40,8 +46,9 @@ def test_each_worker_answers_and_a_dead_one_is_replaced(repository, modules):
 def test_workers_do_not_outlive_their_supervisor(repository, tmp_path):
     with served(repository / "block", "--workers", 2, env={"TMPDIR": os.fspath(tmp_path)}) as server:
         children = workers(server)
+        assert len(children) == 2
         server.process.kill()
-        until(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
+        until(lambda: not any(map(is_live_worker, children)))
 
 
 def test_a_failure_to_start_is_one_line(tmp_path):
