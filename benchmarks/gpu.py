@@ -19,8 +19,8 @@ from harness import RAW, ffnserve, row_errors, rows, table
 
 from ffnserve_export import export
 from ffnserve_models import GMLP, FeedForward
+from ffnserve_server.core.model import Model
 from ffnserve_server.engine import TOLERANCES, open_device
-from ffnserve_server.model import Model
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 

@@ -12,8 +12,8 @@ from transformers import AutoModel, AutoTokenizer
 
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models.files import Files
+from ffnserve_server.core.model import Model
 from ffnserve_server.engine import TOLERANCES, open_device
-from ffnserve_server.model import Model
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "Michael Jordan plays the sport of basketball, and Michael Phelps won 23 gold medals in the pool."

@@ -15,7 +15,7 @@ from .errors import FfnserveError
 from .extras import MissingExtraError, require
 
 if TYPE_CHECKING:
-    from ffnserve_server.settings import Settings
+    from ffnserve_server.core.settings import Settings
 
 S = TypeVar("S", bound="Settings")
 
@@ -30,8 +30,8 @@ def _serve(parser: _Parser, arguments: list[str]) -> None:
     require("serving", "cpu")
     # NumPy's own pool would add a thread for each of the host's cores. It reads this when it is imported.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    from ffnserve_server.http.serve import serve
-    from ffnserve_server.settings import Settings
+    from ffnserve_server.core.settings import Settings
+    from ffnserve_server.runtime.serve import serve
 
     from .sources import resolve
 

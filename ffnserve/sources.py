@@ -14,10 +14,10 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from ffnserve_server.core.repository import model_folders
+from ffnserve_server.core.settings import Settings
 from ffnserve_server.errors import LoadError
-from ffnserve_server.manifest import FORMAT_VERSION, MANIFEST
-from ffnserve_server.repository import model_folders
-from ffnserve_server.settings import Settings
+from ffnserve_server.format.manifest import FORMAT_VERSION, MANIFEST
 
 from .extras import require
 

@@ -12,7 +12,7 @@ from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models import GMLP, Block, FeedForward
 from ffnserve_models.files import Files
-from ffnserve_server.settings import Settings
+from ffnserve_server.core.settings import Settings
 from tests.support import Hold, hosted, randomised, rows, until
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)

@@ -17,10 +17,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ffnserve_server.core.service import Service
+from ffnserve_server.core.settings import Settings
 from ffnserve_server.engine import Program
-from ffnserve_server.http.worker import Worker
-from ffnserve_server.service import Service
-from ffnserve_server.settings import Settings
+from ffnserve_server.runtime.worker import Worker
 
 ROOT = Path(__file__).parent.parent
 FFNSERVE = str(Path(sys.executable).with_name("ffnserve"))
@@ -186,7 +186,7 @@ class Hold:
                 raise RuntimeError("secret detail")
             return run(program, x, *rest, **named)
 
-        monkeypatch.setattr("ffnserve_server.dispatcher.QUICK_SECONDS", 0)
+        monkeypatch.setattr("ffnserve_server.core.dispatcher.QUICK_SECONDS", 0)
         monkeypatch.setattr(Program, "run", held)
 
     def step(self):

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from ffnserve_models import GMLP, Block, FeedForward
-from ffnserve_server.manifest import MANIFEST
+from ffnserve_server.format.manifest import MANIFEST
 
 from .exporter import export_module
 

@@ -20,8 +20,8 @@ from ffnserve_models.files import Files
 from ffnserve_models.readers import Reader, reader_for
 from ffnserve_models.vocabulary import Vocabulary
 from ffnserve_server.engine import LoadedLayer, available_threads, open_device
-from ffnserve_server.manifest import FORMAT_VERSION, Layer, Manifest, MeasuredError, Precision
-from ffnserve_server.selection import select_layers
+from ffnserve_server.format.manifest import FORMAT_VERSION, Layer, Manifest, MeasuredError, Precision
+from ffnserve_server.format.selection import select_layers
 
 from .errors import ExportError
 from .folder import Folder

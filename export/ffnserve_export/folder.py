@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from ffnserve_server.engine import Array
-from ffnserve_server.manifest import FILE_PATTERN, MANIFEST, Manifest, content_name
+from ffnserve_server.format.manifest import FILE_PATTERN, MANIFEST, Manifest, content_name
 
 from .errors import ExportError
 

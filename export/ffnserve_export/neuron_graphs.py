@@ -2,7 +2,7 @@
 
 import onnx.parser
 
-from ffnserve_server.manifest import SHAPE_NODE, Precision, Stage
+from ffnserve_server.format.manifest import SHAPE_NODE, Precision, Stage
 
 from .folder import Folder
 from .tracing import OPSET

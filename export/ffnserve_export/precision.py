@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ffnserve_models import FeedForward
 from ffnserve_models.gmlp import GMLPBlock
 from ffnserve_models.sparse import SparseMLP
-from ffnserve_server.manifest import INT8_BLOCK, INT8_ZERO, Precision
+from ffnserve_server.format.manifest import INT8_BLOCK, INT8_ZERO, Precision
 
 from .errors import ExportError
 from .stages import Plan, Stage

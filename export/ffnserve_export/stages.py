@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ffnserve_models import GMLP, Block, FeedForward, SpatialGatingUnit
-from ffnserve_server.manifest import Kind, Part
+from ffnserve_server.format.manifest import Kind, Part
 
 
 class Stage(nn.Module):

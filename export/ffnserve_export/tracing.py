@@ -13,7 +13,7 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from safetensors.torch import save_file
 
-from ffnserve_server import manifest
+from ffnserve_server.format import manifest
 
 from .errors import ExportError
 from .folder import Folder

@@ -6,7 +6,7 @@ import torch
 from ffnserve_models import Block
 from ffnserve_models.sparse import SparseMLP
 from ffnserve_server.engine import TOLERANCES, Array, LoadedLayer, row_errors
-from ffnserve_server.manifest import Precision, Reference
+from ffnserve_server.format.manifest import Precision, Reference
 
 from .errors import ExportError
 from .folder import Folder

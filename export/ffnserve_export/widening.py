@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from ffnserve_server.manifest import Layer, Stage
+from ffnserve_server.format.manifest import Layer, Stage
 
 from .folder import Folder
 

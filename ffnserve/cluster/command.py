@@ -12,7 +12,7 @@ from ray.serve.exceptions import RayServeException
 
 from ffnserve_server.engine import available_threads
 from ffnserve_server.errors import LoadError
-from ffnserve_server.logs import configure_logs
+from ffnserve_server.runtime.logs import configure_logs
 
 from .deployments import application
 from .settings import ClusterSettings

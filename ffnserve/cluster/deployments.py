@@ -9,15 +9,15 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from ffnserve_server.core.service import Service
+from ffnserve_server.core.settings import Settings
 from ffnserve_server.errors import LoadError, RequestError, quoted
-from ffnserve_server.http.app import create_app
-from ffnserve_server.http.front import Front, Reply, Request, answer
-from ffnserve_server.logs import configure_logs
-from ffnserve_server.service import Service
-from ffnserve_server.settings import Settings
-from ffnserve_server.shards import Plan
+from ffnserve_server.runtime.logs import configure_logs
+from ffnserve_server.transports.http.app import create_app
 
+from .front import Front, Reply, Request, answer
 from .settings import ClusterSettings
+from .shards import Plan
 
 log = logging.getLogger("ffnserve")
 _PROCESS_BYTES = 400 << 20

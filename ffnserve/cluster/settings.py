@@ -6,8 +6,9 @@ from typing import Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from ffnserve_server.settings import Settings
-from ffnserve_server.shards import Plan, divide
+from ffnserve_server.core.settings import Settings
+
+from .shards import Plan, divide
 
 NOT_ON_RAY = {"sources", "precision", "workers", "watch", "ssl_certfile", "ssl_keyfile", "root_path", "log_format"}
 

@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from ffnserve_server.tensor_file import TYPES, map_tensors
+from ffnserve_server.format.tensor_file import TYPES, map_tensors
 
 from ..packing import BFLOAT16, FLOAT32, Array
 from .chunks import CHUNK_BYTES, DEFAULT_COLUMN, Chunk, Source, choose_column

@@ -7,7 +7,7 @@ import transformers
 
 from ffnserve_models.checkpoint import family_of, locate
 from ffnserve_models.files import Files
-from ffnserve_server.selection import select_layers
+from ffnserve_server.format.selection import select_layers
 
 from ..packing import Array
 

@@ -12,7 +12,7 @@ from transformers import Cache
 
 from ffnserve_models.checkpoint import locate
 from ffnserve_models.families import FAMILIES, Family
-from ffnserve_server.selection import describe_layers, select_layers
+from ffnserve_server.format.selection import describe_layers, select_layers
 
 from ..client import Client, Info
 from ..errors import ModelChangedError

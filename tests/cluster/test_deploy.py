@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from benchmarks.proxy import nginx_command
-from ffnserve_server.settings import Settings
+from ffnserve_server.core.settings import Settings
 from tests.cluster.same import KEY, check_answers, check_offload
 from tests.support import ROOT, Address, free_port, hosted, served, until
 

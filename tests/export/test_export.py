@@ -13,7 +13,7 @@ from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models import Block, FeedForward
 from ffnserve_models.files import Files
-from ffnserve_server.manifest import read_manifest
+from ffnserve_server.format.manifest import read_manifest
 from tests.support import FFNSERVE, ROOT, computed, hosted, randomised, row_error, rows, until
 
 

@@ -10,7 +10,7 @@ from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models import FeedForward
 from ffnserve_models.files import Files
-from ffnserve_server.manifest import content_name, read_manifest
+from ffnserve_server.format.manifest import content_name, read_manifest
 from tests.judges import observe
 from tests.support import SMOL, TEXT, command, computed, hosted, row_error, rows
 

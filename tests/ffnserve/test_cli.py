@@ -41,7 +41,7 @@ def test_settings_come_from_variables_and_flags_win(repository):
 
 
 def test_the_port_variable_of_a_kubernetes_service_is_ignored(monkeypatch):
-    from ffnserve_server.settings import Settings
+    from ffnserve_server.core.settings import Settings
 
     monkeypatch.setenv("FFNSERVE_PORT", "tcp://ffnserve:80")
     assert Settings().port == 8000

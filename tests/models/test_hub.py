@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import transformers
 
-from ffnserve_server.manifest import read_manifest
+from ffnserve_server.format.manifest import read_manifest
 from tests.judges import small_config
 from tests.support import command
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
-from ffnserve_server.metrics import FAMILIES
-from ffnserve_server.settings import Settings
+from ffnserve_server.core.metrics import FAMILIES
+from ffnserve_server.core.settings import Settings
 from tests.support import RAW, ROOT, command, hosted, rows, served, until
 
 PATH = "/v1/models/block/transform"

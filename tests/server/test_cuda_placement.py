@@ -25,7 +25,7 @@ import sys
 from pathlib import Path
 import numpy as np
 from ffnserve_server.engine import LoadedLayer, open_device
-from ffnserve_server.manifest import read_manifest
+from ffnserve_server.format.manifest import read_manifest
 
 def load(folder, device):
     manifest = read_manifest(Path(folder))

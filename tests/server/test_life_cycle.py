@@ -6,9 +6,9 @@ import threading
 import onnx
 import pytest
 
-from ffnserve_server import dispatcher, service
+from ffnserve_server.core import dispatcher, service
 from ffnserve_server.engine.cpu import Cpu
-from ffnserve_server.manifest import content_name, read_manifest
+from ffnserve_server.format.manifest import content_name, read_manifest
 from tests.support import RAW, computed, hosted, queued, row_error, rows, served, until
 
 PATH = "/v1/models/m/transform"

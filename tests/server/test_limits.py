@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from ffnserve_export import export
 from ffnserve_models import FeedForward
-from ffnserve_server.http import connection, json_numbers
-from ffnserve_server.scheduler import Scheduler
+from ffnserve_server.core.scheduler import Scheduler
+from ffnserve_server.protocols import json_numbers
+from ffnserve_server.transports.http import connection
 from tests.support import JSON, NPY, RAW, hosted, npy, queued, rows, served, until
 
 PATH, V2 = "/v1/models/block/transform", "/v2/models/block/infer"

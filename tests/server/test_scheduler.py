@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ffnserve_server.scheduler import Scheduler
+from ffnserve_server.core.scheduler import Scheduler
 
 
 @dataclass(eq=False)

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from ffnserve_server.settings import Settings
+from ffnserve_server.core.settings import Settings
 from tests.support import command, computed, row_error, rows, served, until
 
 

@@ -12,7 +12,7 @@ import onnxruntime as ort
 from onnxruntime.datasets import get_example
 
 from ..errors import LoadError
-from ..manifest import SHAPE_NODE
+from ..format.manifest import SHAPE_NODE
 from .cuda_memory import CudaMemory
 from .device import Array, Rows, Step, open_session, session_options
 

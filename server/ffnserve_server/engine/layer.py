@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..allocator import release_free_pages
 from ..errors import LoadError
-from ..manifest import Kind, Layer, Part
+from ..format.manifest import Kind, Layer, Part
+from ..runtime.allocator import release_free_pages
 from .device import Array, Device, Rows, Step
 
 # The relative error of a row that rounding can explain. Anything more is a fault.

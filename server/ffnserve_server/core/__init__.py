@@ -1,0 +1,1 @@
+"""Admission, limits, validation, batching, models and metrics. It knows no encoding and no status code."""

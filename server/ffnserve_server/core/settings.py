@@ -1,0 +1,99 @@
+"""Every setting of `ffnserve serve`, declared once. Each is a flag, and a variable named FFNSERVE_<NAME>."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, FilePath, PositiveInt, SecretStr, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from ..engine import available_threads
+from ..format.manifest import Precision
+
+MIB = 1 << 20
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="FFNSERVE_", env_ignore_empty=True, frozen=True)
+
+    sources: Annotated[list[str], NoDecode] = Field(
+        [], description="repositories, models, checkpoint folders or Hub ids (default: the built-in examples)"
+    )
+    host: str = Field("127.0.0.1", description="address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 takes a free one")
+    device: str = Field(
+        "auto", pattern=r"^(auto|cpu|cuda|cuda:\d+(,\d+)*)$", description="auto, cpu, cuda, or cuda:N[,N...]"
+    )
+    layers: str | None = Field(None, description="serve only these layers, such as 0,3-5")
+    precision: Precision = Field("fp32", description="for sources that need exporting: fp32, fp16, bf16 or int8")
+    tf32: bool = Field(False, description="let CUDA multiply fp32 in TF32, which is faster and keeps three digits")
+    threads: PositiveInt | None = Field(None, description="compute threads in all (default: the cores available)")
+    workers: PositiveInt | None = Field(
+        None, description="processes, each with all the weights (default: one a device)"
+    )
+    watch: bool = Field(False, description="load, replace and drop models as their folders change")
+    api_key: SecretStr | None = Field(None, min_length=1, description="a bearer token that requests must carry")
+    ssl_certfile: FilePath | None = Field(None, description="serve HTTPS with this certificate")
+    ssl_keyfile: FilePath | None = Field(None, description="its private key, if that is in a file of its own")
+    root_path: str = Field("", pattern=r"^(/[\w.~-]+)*$", description="the prefix that a proxy strips, such as /ffn")
+    log_format: Literal["text", "json"] = Field("text", description="text or json")
+    timeout: float = Field(300, gt=0, allow_inf_nan=False, description="seconds that a request may take")
+    max_batch_tokens: PositiveInt | None = Field(None, description="tokens in a batch (default: chosen by device)")
+    max_body_bytes: PositiveInt = Field(512 * MIB, description="size of a request's body")
+    max_json_bytes: PositiveInt = Field(512 * MIB, description="size of the JSON in a body")
+    max_inflated_bytes: PositiveInt = Field(
+        default_factory=lambda given: given.get("max_body_bytes", 1),
+        description="size of a compressed body once inflated (default: as a body)",
+    )
+    max_reply_bytes: PositiveInt = Field(512 * MIB, description="size of a reply")
+    max_pending_bytes: PositiveInt = Field(4096 * MIB, description="all bytes being received, queued or sent")
+    max_device_bytes: PositiveInt | None = Field(None, description="each worker's CUDA arena (default: no limit)")
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _split(cls, value: object) -> object:
+        return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _ignore_service_link(cls, value: object) -> object:
+        # Kubernetes sets FFNSERVE_PORT=tcp://... in every pod beside a Service named ffnserve.
+        return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _strip(cls, value: object) -> object:
+        return value.strip() if isinstance(value, str) else value  # A secret made from a file ends in a newline.
+
+    @field_validator("root_path", mode="before")
+    @classmethod
+    def _one_leading_slash(cls, value: object) -> object:
+        return f"/{value}".replace("//", "/").rstrip("/")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        if self.workers and self.workers < len(self._devices()):
+            raise ValueError(f"--workers {self.workers} would leave some of --device {self.device} unused")
+        if self.threads and self.threads < (self.workers or 1):
+            raise ValueError(f"--threads is a total, and {self.threads} is too few for {self.workers} workers")
+        return self
+
+    def shares(self) -> list[Self]:
+        """Each worker's own settings: one device, and its part of the totals."""
+        devices, threads = self._devices(), self.threads or available_threads()
+        count = self.workers or len(devices)
+        return [
+            self.model_copy(
+                update={
+                    "device": devices[slot % len(devices)],
+                    "workers": count,
+                    "threads": max(1, threads // count + (slot < threads % count)),
+                    "max_pending_bytes": self.max_pending_bytes // count,
+                }
+            )
+            for slot in range(count)
+        ]
+
+    def _devices(self) -> list[str]:
+        kind, _, indices = self.device.partition(":")
+        return [f"{kind}:{index}" for index in indices.split(",")] if indices else [kind]

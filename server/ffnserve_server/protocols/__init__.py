@@ -1,0 +1,1 @@
+"""From bytes to a `Request`, and from a `Result` to bytes. It knows nothing of sockets."""

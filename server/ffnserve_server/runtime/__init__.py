@@ -1,0 +1,1 @@
+"""Processes: listening, loading, draining, supervising and logging. It knows nothing of routes."""

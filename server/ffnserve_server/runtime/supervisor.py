@@ -1,0 +1,86 @@
+"""Runs several workers on one listening socket, and replaces any that dies."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import tempfile
+import time
+from multiprocessing.process import BaseProcess
+from multiprocessing.queues import SimpleQueue
+from pathlib import Path
+
+from ..core.service import Resolver, Service
+from ..core.settings import Settings
+from ..errors import LoadError
+from .logs import configure_logs
+from .worker import Worker
+from .worker_status import Board
+
+log = logging.getLogger("ffnserve")
+
+# CUDA and onnxruntime's threads do not survive a fork.
+_SPAWN = multiprocessing.get_context("spawn")
+_RESTART_SECONDS = 5  # from one start of a slot to the next
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, resolve: Resolver, listener: socket.socket) -> None:
+        self._shares, self._resolve, self._listener = settings.shares(), resolve, listener
+        self._failures: SimpleQueue[str] = _SPAWN.SimpleQueue()
+        self._workers: dict[int, tuple[BaseProcess, float]] = {}
+        self._stopping = False
+
+    def run(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(self, "_stopping", True))
+        with tempfile.TemporaryDirectory(prefix="ffnserve-") as folder:
+            board = Board(Path(folder), len(self._shares))
+            try:
+                self._watch(board)
+            finally:
+                self._listener.close()
+                for process, _ in self._workers.values():
+                    process.terminate()
+                for process, _ in self._workers.values():
+                    process.join()
+
+    def _watch(self, board: Board) -> None:
+        for slot in range(len(self._shares)):
+            self._start(slot, board)
+        ready = False
+        while not self._stopping:
+            if not ready and (ready := board.complete()):
+                log.info("ready")
+            for slot, (process, started) in self._workers.items():
+                if process.is_alive() or (ready and time.monotonic() < started + _RESTART_SECONDS) or self._stopping:
+                    continue
+                reason = f"it ended with status {process.exitcode}" if self._failures.empty() else self._failures.get()
+                if not ready:
+                    raise LoadError(f"worker {slot} did not start: {reason}")
+                log.error("replacing worker %d: %s", slot, reason)
+                self._start(slot, board)
+            time.sleep(0.1)
+
+    def _start(self, slot: int, board: Board) -> None:
+        arguments = (self._shares[slot], self._resolve, self._listener, board, slot, self._failures)
+        process = _SPAWN.Process(target=_work, args=arguments, name=f"worker {slot}")
+        process.start()
+        self._workers[slot] = process, time.monotonic()
+
+
+def _work(
+    settings: Settings,
+    resolve: Resolver,
+    listener: socket.socket,
+    board: Board,
+    slot: int,
+    failures: "SimpleQueue[str]",
+) -> None:
+    configure_logs(settings.log_format)
+    try:
+        Worker(Service(settings, resolve, board, slot)).serve_on(listener)
+    except (ValueError, OSError, ImportError) as error:
+        failures.put(str(error)[:2000])
+        os._exit(1)  # A compute thread that is stuck in the device must not keep the process.

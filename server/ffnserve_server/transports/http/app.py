@@ -1,0 +1,105 @@
+"""The routes."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from ...core.service import Service
+from ...errors import RequestError, our_fault, quoted
+from ...protocols import native as inference
+from ...protocols import open_inference as v2_infer
+from ...protocols.options import NeuronOptions, Options
+from . import monitoring, v2_metadata
+from . import neurons as inside
+from .dependencies import NO_OPTIONS, Current
+from .gateway import Gateway, LeanRoute
+from .openapi import FIRING, TENSOR, V2, V2_REPLY, document, operation, v1_example, v2_example
+from .schemas import Error, Failure, ModelInfo, ModelList
+from .status import error_reply
+
+LEAN_ROUTES = [
+    *(
+        LeanRoute(path, inference.transform, operation(summary, Options, TENSOR, TENSOR), v1_example)
+        for path, summary in (
+            ("/v1/models/{model}/layers/{layer}/transform", "Run one layer"),
+            ("/v1/models/{model}/transform", "Run a model's only layer, or a whole gMLP stack"),
+        )
+    ),
+    LeanRoute(
+        "/v1/models/{model}/layers/{layer}/neurons",
+        inside.neurons,
+        operation("Each token's largest or chosen hidden activations", NeuronOptions, TENSOR, FIRING),
+        v1_example,
+    ),
+    *(
+        LeanRoute(
+            path, v2_infer.infer, operation("Infer by the Open Inference Protocol", None, V2, V2_REPLY), v2_example
+        )
+        for path in ("/v2/models/{model}/infer", "/v2/models/{model}/versions/{version}/infer")
+    ),
+]
+PUBLIC = {*monitoring.PROBES, *inside.PAGES, "/docs", "/openapi.json"}
+
+v1 = APIRouter(prefix="/v1", tags=["models"], dependencies=[NO_OPTIONS])
+
+
+@v1.get("/models")
+async def list_models(service: Current) -> ModelList:
+    service.check_ready()
+    return ModelList(
+        models=[ModelInfo.of(name, model, service) for name, model in service.repository.models.items()],
+        failed=[Failure(name=name, error=reason) for name, reason in service.repository.failures.items()],
+    )
+
+
+@v1.get("/models/{model}")
+async def describe_model(model: str, service: Current) -> ModelInfo:
+    return ModelInfo.of(model, service.model(model), service)
+
+
+@v1.get("/models/{model}/layers/{layer}")
+async def describe_layer(model: str, layer: str, service: Current) -> ModelInfo:
+    """The model, with only this layer listed. A proxy that routes by layer sends this to the right shard."""
+    found = service.model(model)
+    return ModelInfo.of(model, found, service, [found.layer(model, layer)])
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    extra: dict[str, str] = {}
+    if isinstance(error, HTTPException) and error.status_code == 405:
+        extra.update(error.headers or {})
+        error = RequestError("wrong_method", f"this route takes {extra['Allow']}, not {request.method}")
+    elif isinstance(error, HTTPException):
+        path = request.scope["path"]
+        hint = (
+            "; loading, unloading, shared memory, statistics and tracing are not implemented" if "/v2/" in path else ""
+        )
+        error = RequestError("unknown_route", f"there is no route {quoted(path)}; /docs lists them{hint}")
+    elif isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        error = RequestError("bad_option", f"{first['loc'][-1]} is {quoted(first['input'])}: {first['msg']}")
+    elif not isinstance(error, RequestError):
+        error = our_fault()
+    status, headers, body = error_reply(error)
+    return Response(body, status, {name.decode(): value.decode() for name, value in headers} | extra)
+
+
+def create_app(service: Service) -> Gateway:
+    errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": Error}, "5XX": {"model": Error}}
+    app = FastAPI(
+        title="ffnserve",
+        summary="Feed-forward and gMLP blocks of real models, computed as PyTorch computes them",
+        version=version("ffnserve"),
+        redoc_url=None,
+        redirect_slashes=False,
+        responses=errors,
+        exception_handlers=dict.fromkeys((RequestError, HTTPException, RequestValidationError, Exception), _refuse),
+    )
+    app.state.service = service
+    for router in (v1, inside.router, v2_metadata.router, monitoring.router):
+        app.include_router(router)
+    app.openapi = lambda: document(app, LEAN_ROUTES, service)  # type: ignore[method-assign]
+    return Gateway(service, LEAN_ROUTES, app, PUBLIC)

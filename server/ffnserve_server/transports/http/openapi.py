@@ -1,0 +1,129 @@
+"""OpenAPI entries for the routes that bypass FastAPI, with examples that run on a model now loaded."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from starlette.routing import compile_path
+
+from ...core.service import Service
+from ...protocols.codecs import CODECS
+from ...protocols.open_inference import Input, Output
+from ...protocols.options import Options
+from .gateway import LeanRoute
+from .status import STATUSES
+
+Schema = dict[str, Any]
+
+_VECTOR: Schema = {"type": "array", "items": {"type": "number"}}
+_SEQUENCE: Schema = {"type": "array", "items": _VECTOR}
+_EMBEDDINGS: Schema = {
+    "type": "object",
+    "required": ["embeddings"],
+    "additionalProperties": False,
+    "properties": {"embeddings": {"anyOf": [_VECTOR, _SEQUENCE, {"type": "array", "items": _SEQUENCE}]}},
+}
+TENSOR: Schema = {media.decode(): {"schema": {"type": "string", "format": "binary"}} for media in CODECS} | {
+    "application/json": {"schema": _EMBEDDINGS}
+}
+_LIKE_THE_INPUT: Schema = _EMBEDDINGS["properties"]["embeddings"]
+FIRING: Schema = {
+    "application/json": {
+        "schema": {"type": "object", "properties": dict.fromkeys(("indices", "values"), _LIKE_THE_INPUT)}
+    }
+}
+_V2_INPUT: Schema = Input.model_json_schema()
+_V2_INPUT["properties"]["data"] = {"type": "array", "items": {"anyOf": [{"type": "number"}, _VECTOR, _SEQUENCE]}}
+_V2_REQUEST: Schema = {
+    "type": "object",
+    "required": ["inputs"],
+    "properties": {
+        "id": {"type": "string"},
+        "inputs": {"type": "array", "items": _V2_INPUT, "minItems": 1, "maxItems": 1},
+        "outputs": {"type": "array", "items": Output.model_json_schema(), "maxItems": 1},
+        "parameters": {
+            "type": "object",
+            "description": "`layer`, and the options of /v1; `timeout` is in microseconds",
+        },
+    },
+}
+_BYTES: Schema = {"application/octet-stream": TENSOR["application/octet-stream"]}
+V2: Schema = {"application/json": {"schema": _V2_REQUEST}} | _BYTES
+V2_REPLY: Schema = {"application/json": {"schema": {"type": "object"}}} | _BYTES
+ERRORS: Schema = {
+    str(status): {
+        "description": ", ".join(code for code in STATUSES if STATUSES[code] == status),
+        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}},
+    }
+    for status in STATUSES.values()
+}
+
+
+def v1_example(rows: list[list[int]]) -> Schema:
+    return {"embeddings": rows}
+
+
+def v2_example(rows: list[list[int]]) -> Schema:
+    return {"inputs": [{"name": "embeddings", "datatype": "FP32", "shape": [len(rows), len(rows[0])], "data": rows}]}
+
+
+def operation(summary: str, options: type[Options] | None, body: Schema, reply: Schema) -> Schema:
+    parameters = []
+    for name, field in options.model_json_schema()["properties"].items() if options else ():
+        schema = field["anyOf"][0] if "anyOf" in field else field
+        parameters.append(
+            {"name": name, "in": "query", "description": field["description"], "schema": schema, "explode": False}
+        )
+    return {
+        "summary": summary,
+        "parameters": parameters,
+        "requestBody": {"required": True, "content": body},
+        "responses": {"200": {"description": "The result", "content": reply}, **ERRORS},
+    }
+
+
+def document(app: FastAPI, routes: Sequence[LeanRoute], service: Service) -> Schema:
+    spec = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
+    paths: Schema = {}
+    for route in routes:
+        names = compile_path(route.path)[2]
+        in_path = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
+        entry = route.operation | {"parameters": in_path + route.operation["parameters"]}
+        paths[route.path] = {"post": entry}
+    spec["paths"] = paths | spec["paths"]
+    examples = {route.path: route.example for route in routes}
+    for path, methods in spec["paths"].items():
+        values, body = _example(service, path)
+        for entry in methods.values():
+            entry["parameters"] = [
+                parameter | {"example": values[parameter["name"]]} if parameter["name"] in values else parameter
+                for parameter in entry.get("parameters", [])
+            ]
+            if body and path in examples:
+                content = entry["requestBody"]["content"]
+                shown = {"application/json": content["application/json"] | {"example": examples[path](body)}}
+                entry["requestBody"] = {"required": True, "content": shown | content | shown}  # JSON comes first.
+    if service.settings.api_key:
+        spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        spec["security"] = [{"key": []}]
+    return spec
+
+
+def _example(service: Service, path: str) -> tuple[Schema, list[list[int]]]:
+    """Path parameters and rows for the loaded model that makes the shortest example."""
+    if service.state != "ready" or service.settings.api_key:  # This page needs no key, so it must name no model.
+        return {}, []
+    choices = [
+        (model.manifest.min_length * layer.spec.d_in, name, layer.spec, model.manifest.min_length)
+        for name, model in service.repository.models.items()
+        for layer in list(model.layers.values())[:1]
+        if ("{layer}" in path or model.whole)
+        and ("neurons" not in path or layer.spec.d_hidden)
+        and ("spatial" not in path or model.manifest.kind == "sequence")
+    ]
+    if not choices:
+        return {}, []
+    _, name, spec, length = min(choices, key=lambda choice: choice[0])
+    row = [int(channel < 2) for channel in range(spec.d_in)]
+    return {"model": name, "layer": spec.name, "version": "1", "index": 0}, [row] * length

@@ -1,0 +1,100 @@
+"""What the model routes say."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from pydantic import BaseModel, Field
+
+from ...core.model import Model
+from ...core.service import Service
+from ...engine import LoadedLayer
+from ...format.manifest import Kind, MeasuredError, Part, Precision
+
+
+class Error(BaseModel):
+    error: str = Field(description="What is wrong, and what would be right")
+    code: str = Field(description="For programs: a code keeps its meaning in every release")
+
+
+class Limits(BaseModel):
+    max_batch_tokens: int
+    max_body_bytes: int
+    max_json_bytes: int
+    max_reply_bytes: int
+    max_pending_bytes: int
+    timeout: float
+
+
+class LayerInfo(BaseModel):
+    name: str
+    d_in: int
+    d_out: int
+    d_hidden: int | None
+    parts: list[Part]
+
+
+class ModelInfo(BaseModel):
+    name: str
+    kind: Kind
+    precision: Precision
+    device: str = Field(description="The one really in use")
+    tf32: bool
+    fingerprint: str
+    source: str
+    source_digests: dict[str, str] = Field(description="The SHA-256 of each of the checkpoint's weight files")
+    measured_error: MeasuredError
+    min_length: int
+    max_length: int | None
+    directions: list[str] | None = Field(description="A name for each channel, in a hand-wired model")
+    hook_point: str | None = Field(description="Where a sparse autoencoder's inputs come from")
+    centred_inputs: bool | None = Field(description="Whether its inputs must have each row's mean taken out")
+    limits: Limits
+    layers: list[LayerInfo]
+
+    @classmethod
+    def of(cls, name: str, model: Model, service: Service, layers: Sequence[LoadedLayer] = ()) -> Self:
+        limits = {"max_batch_tokens": service.batch_tokens, "max_pending_bytes": service.budget.limit}
+        return cls(
+            **model.manifest.model_dump(include=set(cls.model_fields) - {"layers"}),
+            name=name,
+            device=model.device.name,
+            tf32=model.device.tf32,
+            limits=Limits(**service.settings.model_dump() | limits),
+            layers=[
+                LayerInfo(**layer.spec.model_dump(exclude={"parts"}), parts=list(layer.programs))
+                for layer in layers or model.layers.values()
+            ],
+        )
+
+
+class Failure(BaseModel):
+    name: str
+    error: str
+
+
+class ModelList(BaseModel):
+    models: list[ModelInfo]
+    failed: list[Failure] = Field(description="Models, or updates of them, that did not load")
+
+
+class Token(BaseModel):
+    token: str
+    id: int
+    score: float = Field(
+        description="The change in its logit for each unit of activation, before the last norm divides"
+    )
+
+
+class Neuron(BaseModel):
+    index: int
+    reads: list[float] = Field(description="Its row of the up projection")
+    bias: float
+    gate_reads: list[float] | None = Field(None, description="In a gated MLP, its row of the gate")
+    gate_bias: float | None = None
+    writes: list[float] = Field(description="Its column of the down projection")
+    tokens: list[Token] | None = Field(None, description="Those that it promotes most, if exported with --vocab")
+
+
+class Spatial(BaseModel):
+    weights: list[list[float]] = Field(description="[tokens out, tokens in]")
+    bias: list[float]

@@ -1,0 +1,45 @@
+"""The one table from error codes to statuses. Callers' programs rely on it, so it only grows."""
+
+import orjson
+
+from ...errors import RequestError
+
+Headers = list[tuple[bytes, bytes]]
+
+STATUSES = {
+    "undecodable": 400,
+    "unauthorized": 401,
+    "unknown_route": 404,
+    "unknown_model": 404,
+    "unknown_layer": 404,
+    "unknown_neuron": 404,
+    "wrong_method": 405,
+    "wrong_fingerprint": 409,
+    "too_large": 413,
+    "unsupported_encoding": 415,
+    "bad_option": 422,
+    "layer_required": 422,
+    "unknown_part": 422,
+    "no_hidden_layer": 422,
+    "not_gmlp": 422,
+    "wrong_key": 422,
+    "wrong_shape": 422,
+    "wrong_width": 422,
+    "wrong_length": 422,
+    "wrong_type": 422,
+    "non_finite_input": 422,
+    "non_finite_result": 422,
+    "overloaded": 429,
+    "internal": 500,
+    "loading": 503,
+    "draining": 503,
+    "unavailable": 503,
+    "deadline": 504,
+}
+_EXTRA_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")], 503: [(b"retry-after", b"1")]}
+
+
+def error_reply(error: RequestError) -> tuple[int, Headers, bytes]:
+    status = STATUSES[error.code]
+    headers = [(b"content-type", b"application/json"), *_EXTRA_HEADERS.get(status, [])]
+    return status, headers, orjson.dumps({"error": str(error), "code": error.code})
