@@ -1,19 +1,18 @@
 import functools
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from torch import nn
 
 from ffnserve.sources import resolve
-from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_models import GMLP, Block, FeedForward
 from ffnserve_models.files import Files
 from ffnserve_server.core.settings import Settings
-from tests.support import Hold, hosted, randomised, rows, until
+from tests.blocks import FOLDERS, stored_blocks
+from tests.support import Hold, hosted, rows, until
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -36,27 +35,14 @@ def _seeded():
 
 @pytest.fixture(scope="session")
 def modules():
-    return {
-        "block": randomised(Block(FeedForward(8, 32, "swiglu"), "rms")),
-        "narrow": randomised(FeedForward(8, 16, d_out=3)),
-        "amlp": randomised(GMLP(8, 16, 12, depth=2, attention_dim=4)),
-        "own": randomised(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 40), nn.GELU(), nn.Linear(40, 8))),
-    }
+    return stored_blocks()
 
 
 @pytest.fixture(scope="session")
-def lowered(modules, tmp_path_factory):
-    """A repository of the modules in a given precision."""
-
-    @functools.cache
-    def lowered(precision):
-        folder = tmp_path_factory.mktemp(precision)
-        for name, module in modules.items():
-            if precision == "fp32" or name != "narrow":
-                export(module, folder / name, d_in=8, precision=precision)
-        return folder
-
-    return lowered
+def lowered(tmp_path_factory):
+    """A repository of the modules in a given precision. It is a copy, so no test can change what is committed."""
+    folder = shutil.copytree(FOLDERS, tmp_path_factory.mktemp("blocks"), dirs_exist_ok=True)
+    return lambda precision: folder / precision
 
 
 @pytest.fixture(scope="session")
