@@ -5,7 +5,6 @@ import os
 import secrets
 import signal
 import sys
-import warnings
 from collections.abc import Callable, Container
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from .errors import FfnserveError
 from .extras import MissingExtraError, require
+from .terminal import show_warnings_plainly
 
 if TYPE_CHECKING:
     from ffnserve_server.core.settings import Settings
@@ -60,9 +60,10 @@ def _parse_settings(kind: type[S], parser: _Parser, arguments: list[str], withou
     from pydantic import ValidationError
 
     for name, field in kind.model_fields.items():
-        text = f"{field.description}" + (f" (default: {field.default})" if field.get_default() else "")
         if name in without:
             continue
+        has_plain_default = field.default_factory is None and not field.is_required() and field.default
+        text = f"{field.description}" + (f" (default: {field.default})" if has_plain_default else "")
         if name in ("source", "sources"):
             parser.add_argument(
                 name, nargs="*" if name == "sources" else None, metavar="SOURCE", help=field.description
@@ -164,10 +165,6 @@ _COMMANDS: dict[str, Callable[[_Parser, list[str]], None]] = {
     "capture": _capture,
     "cluster": _cluster,
 }
-
-
-def show_warnings_plainly() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"\rwarning: {message}\n"
 
 
 def main() -> None:

@@ -1,16 +1,14 @@
 """Whole transformers models whose FFNs run on the server. torch is imported only once these are called."""
 
 import os
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from .client import Client
 from .extras import require
+from .remote import Layers
 
 if TYPE_CHECKING:
     from .remote.swapping import Offloaded
-
-Layers = str | Iterable[int | str] | None
 
 
 def offload(hf_model: Any, client: Client, name: str, layers: Layers = None) -> "Offloaded":

@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from ffnserve_server.errors import LoadError
 from ffnserve_server.format.manifest import FORMAT_VERSION, MANIFEST
 
 from .extras import require
+from .terminal import show_warnings_plainly
 
 _EXAMPLES = ("facts", "gmlp", "transformer-base")
 _CONFIGS = ("config.json", "cfg.json", "modules.json")
@@ -83,10 +85,6 @@ def _export(job: str, source: str, layers: str = "", precision: str = "") -> Pat
 
 
 if __name__ == "__main__":
-    import threading
-
-    from .cli import show_warnings_plainly
-
     show_warnings_plainly()
     threading.Thread(target=lambda: os.read(0, 1) or os._exit(1), daemon=True).start()
     try:

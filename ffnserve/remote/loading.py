@@ -9,7 +9,7 @@ from ffnserve_models.files import Files, Tensors
 
 from ..client import Client
 from ..errors import ModelChangedError
-from ..offloading import Layers
+from . import Layers
 from .swapping import describe, family_to_offload, find_mlps, swap
 
 

@@ -16,7 +16,7 @@ from ffnserve_server.format.selection import describe_layers, select_layers
 
 from ..client import Client, Info
 from ..errors import ModelChangedError
-from ..offloading import Layers
+from . import Layers
 from .mlp import EDITS, Edit, RemoteMLP
 
 # The rest are for images, or have bare projections in each layer and so no MLP to swap.
