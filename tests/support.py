@@ -17,9 +17,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ffnserve_server.core.service import Service
+from ffnserve_server.core.dispatcher import Dispatcher
 from ffnserve_server.core.settings import Settings
-from ffnserve_server.engine import Program
+from ffnserve_server.engine import SessionChain
 from ffnserve_server.runtime.worker import Worker
 
 ROOT = Path(__file__).parent.parent
@@ -126,20 +126,20 @@ class Address:
 @contextmanager
 def hosted(*sources, ready=True, resolve=None, **settings):
     """A server on a thread of this process, so that a test can see its state."""
-    service = Service(Settings(**{"device": "cpu", "threads": 1} | settings), resolve or (lambda _: sources))
-    worker = Worker(service)
+    worker = Worker(Settings(**{"device": "cpu", "threads": 1} | settings), resolve or (lambda _: sources))
+    service = worker.service
     with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
         server = Address(listener.getsockname()[1])
         server.service, server.worker = service, worker
-        thread = threading.Thread(target=worker.run, args=([listener],))
+        thread = threading.Thread(target=worker.run, args=(listener,))
         thread.start()
         try:
-            until(lambda: (service.state == "ready" if ready else worker.started) or not thread.is_alive())
+            until(lambda: not ready or service.state == "ready" or not thread.is_alive())
             if worker.failure:
                 raise worker.failure
             yield server
         finally:
-            worker.should_exit = True
+            worker.stopping = True
             thread.join()
 
 
@@ -173,9 +173,9 @@ class Hold:
     """Pauses the engine, and records the shape of each batch that reaches it."""
 
     def __init__(self, monkeypatch):
-        self.batches, self.fail_on = [], None
+        self.batches, self.jobs, self.fail_on = [], [], None
         self._permits, self._open = threading.Semaphore(0), False
-        run = Program.run
+        run = SessionChain.run
 
         def held(program, x, *rest, **named):
             x = np.concatenate(x) if isinstance(x, list) else x
@@ -187,7 +187,9 @@ class Hold:
             return run(program, x, *rest, **named)
 
         monkeypatch.setattr("ffnserve_server.core.dispatcher.QUICK_SECONDS", 0)
-        monkeypatch.setattr(Program, "run", held)
+        monkeypatch.setattr(SessionChain, "run", held)
+        submit = Dispatcher.submit
+        monkeypatch.setattr(Dispatcher, "submit", lambda owner, job: (submit(owner, job), self.jobs.append(job)))
 
     def step(self):
         self._permits.release()
@@ -199,4 +201,4 @@ class Hold:
 
 def queued(server):
     """How many requests have been handed to the scheduler, and are not yet answered."""
-    return sum(exchange._queued for exchange in list(server.worker.gateway.watchdog.exchanges))
+    return sum(not job.done for job in list(server.hold.jobs))

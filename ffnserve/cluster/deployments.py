@@ -12,10 +12,14 @@ from ray.serve.handle import DeploymentHandle
 from ffnserve_server.core.service import Service
 from ffnserve_server.core.settings import Settings
 from ffnserve_server.errors import LoadError, RequestError, quoted
+from ffnserve_server.protocols.messages import Head, Reply
+from ffnserve_server.runtime.allocator import tune_for_serving
+from ffnserve_server.runtime.lifecycle import load
 from ffnserve_server.runtime.logs import configure_logs
-from ffnserve_server.transports.http.app import create_app
+from ffnserve_server.transports.http.app import create_gateway
+from ffnserve_server.transports.http.asgi import as_application
 
-from .front import Front, Reply, Request, answer
+from .front import Front
 from .settings import ClusterSettings
 from .shards import Plan
 
@@ -30,16 +34,18 @@ class _Shard:
     async def __init__(self, settings: Settings, plan: Plan, number: int) -> None:  # type: ignore[misc]
         configure_logs("text")
         shard, self._death = plan.shards[number], ""
-        self._service = service = Service(settings, lambda _: shard.folders)
-        service.selections = {folder: ",".join(layers) for folder, layers in shard.layers.items()}
-        await service.start(lambda reason: setattr(self, "_death", reason))
+        service = Service(settings)
+        selections = {folder: ",".join(layers) for folder, layers in shard.layers.items()}
+        await load(service, lambda _: shard.folders, lambda reason: setattr(self, "_death", reason), selections)
+        tune_for_serving()
         for name, model in service.repository.models.items():
             if model.manifest.fingerprint != plan.fingerprints.get(name):  # or shards would mix two versions
                 raise LoadError(f"model {quoted(name)} has changed since it was deployed; deploy it again")
-        self._app = create_app(service)
+        self._gateway = create_gateway(service)
 
-    async def answer(self, request: Request) -> Reply:
-        return await answer(self._app, request)
+    async def answer(self, head: Head, body: bytes) -> Reply:
+        reply = await self._gateway.answer(head, body)
+        return reply._replace(chunks=[b"".join(reply.chunks)])  # Views of memory cannot be pickled.
 
     async def check_health(self) -> None:
         if self._death:
@@ -49,7 +55,8 @@ class _Shard:
 class _Front:
     def __init__(self, settings: Settings, plan: Plan, *shards: DeploymentHandle[Any]) -> None:
         configure_logs("text")
-        self._calls, self._gateway = [shard.answer for shard in shards], Front(settings, plan, self._ask).gateway
+        self._calls = [shard.answer for shard in shards]
+        self._application = as_application(Front(settings, plan, self._ask).gateway)
 
     def __serve_build_asgi_app__(self) -> Any:
         async def app(scope: Any, receive: Any, send: Any) -> None:
@@ -58,14 +65,13 @@ class _Front:
                     message["headers"] = [header for header in message["headers"] if header[0] != b"x-request-id"]
                 await send(message)
 
-            if scope["type"] == "http":
-                await self._gateway(scope, receive, send_without_id)
+            await self._application(scope, receive, send_without_id)
 
         return app
 
-    async def _ask(self, shard: int, request: Request) -> Reply:
+    async def _ask(self, shard: int, head: Head, body: bytes) -> Reply:
         try:
-            reply: Reply = await self._calls[shard].remote(request)
+            reply: Reply = await self._calls[shard].remote(head, body)
         except (RayError, RayServeException) as error:
             log.warning("shard %d did not answer: %s", shard, type(error).__name__)
             raise RequestError("unavailable", f"a replica of shard {shard} was lost; try again") from None

@@ -5,106 +5,86 @@ How a request reaches a shard, and which replica takes it, is for the engine tha
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
+from typing import Any
 
 import orjson
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ffnserve_server.core.service import Service
 from ffnserve_server.core.settings import Settings
-from ffnserve_server.engine import open_device
+from ffnserve_server.core.ticket import Steps, Ticket
 from ffnserve_server.errors import RequestError, layer_required, quoted, too_late, unknown_layer, unknown_model
 from ffnserve_server.format.selection import describe_layers
-from ffnserve_server.transports.http.app import LEAN_ROUTES, PUBLIC
-from ffnserve_server.transports.http.exchange import Exchange
+from ffnserve_server.protocols.messages import Body, Head, Reply
+from ffnserve_server.transports.http.app import INFERENCE_ROUTES, PUBLIC
 from ffnserve_server.transports.http.gateway import Gateway
-from ffnserve_server.transports.http.status import Headers, error_reply
 
 from .shards import Plan
+
+# It takes a shard's number and a request, and gives that shard's reply in one chunk.
+Ask = Callable[[int, Head, bytes], Coroutine[Any, Any, Reply]]
 
 _PATH = re.compile(r"/(v1|v2)/models/([^/]+)(?:/layers/([^/]+))?(/.*)?")
 _JSON = (b"content-type", b"application/json")
 _READY_SECONDS = 4
 
 
-class Request(NamedTuple):
-    scope: dict[str, Any]
-    body: bytes
+class _ForwardedCall:
+    """The shard decodes the body, so here it is only bytes."""
 
+    is_json = False
 
-class Reply(NamedTuple):
-    status: int
-    headers: Headers
-    body: bytes
+    def __init__(self, ticket: Ticket, send_on: Callable[[bytes], Coroutine[Any, Any, Reply]]) -> None:
+        self._ticket, self._send_on = ticket, send_on
 
+    def expected_bytes(self, size: int, sample: bytes) -> int:
+        return size
 
-async def answer(app: ASGIApp, request: Request) -> Reply:
-    """A shard's side: puts the request through the same application that `serve` runs."""
-    received, sent = asyncio.Queue[Message](), list[Message]()
-    received.put_nowait({"type": "http.request", "body": request.body})
-
-    async def send(message: Message) -> None:
-        sent.append(message)
-
-    await app(request.scope, received.get, send)
-    headers = [header for header in sent[0]["headers"] if header[0] not in (b"content-length", b"x-request-id")]
-    return Reply(sent[0]["status"], headers, b"".join(message.get("body", b"") for message in sent[1:]))
+    def answer(self, body: Body) -> Steps[Reply]:
+        return self._ticket.wait_for(asyncio.create_task(self._send_on(bytes(body))))
 
 
 class Front:
-    def __init__(self, settings: Settings, plan: Plan, ask: Callable[[int, Request], Awaitable[Reply]]) -> None:
+    def __init__(self, settings: Settings, plan: Plan, ask: Ask) -> None:
         self._settings, self._owners, self._shards, self._ask = settings, plan.owners, range(len(plan.shards)), ask
-        # A service with no models: the key, the limits and the deadline hold before anything is sent on.
-        service = Service(settings, lambda _: [])
-        service.device = open_device("cpu", 1)
-        routes = [route._replace(handler=self._infer) for route in LEAN_ROUTES]
-        self.gateway = Gateway(service, routes, self._other, PUBLIC)
+        routes = [route._replace(call=self._forward) for route in INFERENCE_ROUTES]
+        # This service has no models. It makes the key, the limits and the deadline hold before anything is sent on.
+        self.gateway = Gateway(Service(settings), routes, self._look_up, PUBLIC)
 
-    async def _infer(self, exchange: Exchange, model: str, **_: str) -> None:
-        shard, *others = self._holders(exchange.scope["path"])
+    def _forward(self, _service: Service, ticket: Ticket, head: Head, model: str, *_: str) -> _ForwardedCall:
+        shard, *others = self._holders(head.path)
         if others:
             raise layer_required(model, describe_layers(list(self._owners[model])))
-        body = await exchange.body(is_json=False, inflate=False)
-        status, headers, reply = await self._ask(shard, _request(exchange.scope, bytes(body)))
-        await exchange.reply(status, headers, (reply,))
+        return _ForwardedCall(ticket, partial(self._ask, shard, head))
 
-    async def _other(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            status, headers, body = await self._look_up(_request(scope, b""))
-        except RequestError as error:
-            status, headers, body = error_reply(error)
-        headers = [*headers, (b"content-length", b"%d" % len(body))]
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
-
-    async def _look_up(self, request: Request) -> Reply:
-        path = request.scope["path"]
-        if path in ("/health/live", "/v2/health/live") and request.scope["method"] == "GET":
-            return Reply(200, [_JSON], b'{"live":true}')
+    async def _look_up(self, head: Head, _body: bytes) -> Reply:
+        path = head.path
+        if path in ("/health/live", "/v2/health/live") and head.method == b"GET":
+            return Reply(200, [_JSON], [b'{"live":true}'])
         if path in ("/health/ready", "/v2/health/ready"):
             absent = RequestError("unavailable", "a shard has no replica that answers; try again shortly")
-            return (await self._ask_all(self._shards, request, _READY_SECONDS, absent))[0]
+            return (await self._ask_all(self._shards, head, _READY_SECONDS, absent))[0]
         if path in ("/metrics", "/v2/repository/index"):
             raise RequestError(
                 "unknown_route", f"a cluster has no route {quoted(path)}; see /v1/models, or Ray's metrics"
             )
         shards = self._shards if path == "/v1/models" else self._holders(path)
-        first, *rest = replies = await self._ask_all(shards, request, self._settings.timeout, too_late())
+        first, *rest = replies = await self._ask_all(shards, head, self._settings.timeout, too_late())
         if first.status != 200 or not rest:
             return first
-        parts = [orjson.loads(reply.body) for reply in replies]
+        parts = [orjson.loads(reply.chunks[0]) for reply in replies]
         if path != "/v1/models":
-            return first._replace(body=orjson.dumps(self._joined(parts)[0]))
+            return first._replace(chunks=[orjson.dumps(self._joined(parts)[0])])
         failed = {failure["name"]: failure for part in parts for failure in part["failed"]}
         models = self._joined(model for part in parts for model in part["models"])
-        return first._replace(body=orjson.dumps({"models": models, "failed": list(failed.values())}))
+        return first._replace(chunks=[orjson.dumps({"models": models, "failed": list(failed.values())})])
 
-    async def _ask_all(self, shards: Iterable[int], request: Request, seconds: float, late: Exception) -> list[Reply]:
+    async def _ask_all(self, shards: Iterable[int], head: Head, seconds: float, late: Exception) -> list[Reply]:
         """Refusals come first."""
         try:
             async with asyncio.timeout(seconds):
-                replies = await asyncio.gather(*(self._ask(shard, request) for shard in shards))
+                replies = await asyncio.gather(*(self._ask(shard, head, b"") for shard in shards))
         except TimeoutError:
             raise late from None
         return sorted(replies, key=lambda reply: reply.status == 200)
@@ -133,7 +113,3 @@ class Front:
             order = list(self._owners[part["name"]])
             model["layers"] = sorted(model["layers"] + part["layers"], key=lambda layer: order.index(layer["name"]))
         return [models[name] for name in self._owners if name in models]
-
-
-def _request(scope: Scope, body: bytes) -> Request:
-    return Request({key: scope[key] for key in ("type", "method", "path", "query_string", "headers")}, body)

@@ -23,10 +23,18 @@ def too_late() -> RequestError:
     return RequestError("deadline", "the request passed its deadline; send less at once, or allow a longer timeout")
 
 
+def overloaded() -> RequestError:
+    return RequestError("overloaded", "the server is full; try again shortly")
+
+
 def too_large(what: str, size: int, flag: str, limit: int) -> RequestError:
     return RequestError(
         "too_large", f"the {what} takes {size} bytes or more; {flag} allows {limit}. Send fewer tokens at once"
     )
+
+
+def wrong_width(found: int, name: str, width: int) -> RequestError:
+    return RequestError("wrong_width", f"embeddings have width {found}; model {quoted(name)} takes {width}")
 
 
 def unknown_model(name: str, models: Iterable[str]) -> RequestError:

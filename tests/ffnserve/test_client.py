@@ -57,7 +57,7 @@ def test_large_inputs_are_cut_to_the_limits_and_never_inside_a_sequence(reposito
     with hosted(repository, **{f"max_{limit}_bytes": 1000}) as server:
         for name, x in (("block", rows(500, 8)), ("amlp", rows(50, 11, 8))):
             assert row_error(Client(server.url).transform(name, x), computed(modules[name], x)) < 1e-5
-        assert len(server.worker.server_state.connections) <= 2
+        assert len(server.worker.http.connections) <= 2
 
 
 def test_very_many_short_sequences_fit_in_urls(client):

@@ -63,4 +63,4 @@ def test_nothing_is_spent_on_callers_who_left_or_whose_deadline_passed(busy):
     busy.hold.release()
     busy.transform("narrow", rows(2, 8))
     assert busy.hold.batches == [(1,), (2,)]
-    until(lambda: busy.service.budget.used == 0)
+    until(lambda: busy.service.ledger.held == 0)

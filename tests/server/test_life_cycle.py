@@ -6,9 +6,10 @@ import threading
 import onnx
 import pytest
 
-from ffnserve_server.core import dispatcher, service
+from ffnserve_server.core import dispatcher
 from ffnserve_server.engine.cpu import Cpu
 from ffnserve_server.format.manifest import content_name, read_manifest
+from ffnserve_server.runtime import lifecycle
 from tests.support import RAW, computed, hosted, queued, row_error, rows, served, until
 
 PATH = "/v1/models/m/transform"
@@ -17,7 +18,7 @@ PATH = "/v1/models/m/transform"
 @pytest.fixture
 def watched(tmp_path, repository, monkeypatch):
     """`m` is an alias of `block`."""
-    monkeypatch.setattr(service, "WATCH_SECONDS", 0.01)
+    monkeypatch.setattr(lifecycle, "WATCH_SECONDS", 0.01)
     shutil.copytree(repository, tmp_path, dirs_exist_ok=True)
     (tmp_path / "m").symlink_to("block")
     with hosted(tmp_path, watch=True) as server:

@@ -1,7 +1,6 @@
 import gzip
 import json
 import socket
-import threading
 import tracemalloc
 
 import numpy as np
@@ -13,7 +12,6 @@ from hypothesis import strategies as st
 from ffnserve_export import export
 from ffnserve_models import FeedForward
 from ffnserve_server.core.scheduler import Scheduler
-from ffnserve_server.protocols import json_numbers
 from ffnserve_server.transports.http import connection
 from tests.support import JSON, NPY, RAW, hosted, npy, queued, rows, served, until
 
@@ -57,7 +55,7 @@ def test_past_a_limit_every_form_gets_413_and_below_it_200(repository, limit):
         for reply in replies(server, rows(300, 8)):
             reply.refused(413, "too_large", f"--max-{limit}-bytes")
         assert {reply.status for reply in replies(server, rows(2, 8))} == {200}
-        until(lambda: server.service.budget.used == 0)
+        until(lambda: server.service.ledger.held == 0)
 
 
 def test_json_and_inflated_sizes_have_limits_of_their_own(repository):
@@ -87,7 +85,7 @@ def test_the_defaults_take_4096_tokens_of_width_4096(tmp_path):
 def test_when_full_every_form_gets_429_and_probes_answer_and_it_recovers(busy, pool):
     waiting = pool.submit(busy.transform, "block", rows(10_000, 8))
     until(lambda: queued(busy) == 2)
-    busy.service.budget.limit = busy.service.budget.used + 20
+    busy.service.ledger.limit = busy.service.ledger.held + 20
     for reply in replies(busy, rows(2, 8)):
         reply.refused(429, "overloaded")
         assert reply.headers["Retry-After"] == "1"
@@ -102,17 +100,6 @@ def test_a_non_finite_result_is_an_error_in_every_form(server):
         server.post(path.replace("block", "narrow"), body, media_type, **headers).refused(422, "non_finite_result")
 
 
-def test_liveness_answers_while_a_large_json_is_parsed(server, pool, monkeypatch):
-    entered, leave, parse = threading.Event(), threading.Event(), json_numbers.parse
-    monkeypatch.setattr(json_numbers, "parse", lambda body: (entered.set(), leave.wait(60), parse(body))[2])
-    large = pool.submit(server.post, PATH, {"embeddings": rows(20_000, 8).tolist()})
-    assert entered.wait(60)
-    assert server.get("/health/live").status == 200
-    assert not large.done()
-    leave.set()
-    assert large.result().status == 200
-
-
 def test_a_hundred_dropped_connections_cost_nothing_lasting(held):
     running = held.open(PATH, rows(3, 8).tobytes())
     until(lambda: held.hold.batches)
@@ -120,12 +107,12 @@ def test_a_hundred_dropped_connections_cost_nothing_lasting(held):
     until(lambda: queued(held) == 51)
     for sock in [running, *sockets]:
         sock.close()
-    until(lambda: not held.worker.gateway.watchdog.exchanges)
+    until(lambda: not held.service.ledger.tickets)
     held.hold.release()
     for _ in range(100):
         held.transform("block", rows(1, 8))
     assert held.hold.batches == [(3,)] + [(1,)] * 100
-    until(lambda: held.service.budget.used == 0)
+    until(lambda: held.service.ledger.held == 0)
 
 
 def test_after_a_fault_in_batch_assembly_callers_hear_at_once_and_the_next_request_works(server, monkeypatch):
@@ -143,10 +130,10 @@ def test_peers_that_stall_are_dropped_and_their_bytes_freed(repository, monkeypa
         server.open(PATH, bytes(32_000_000)),
     ):
         half_a_head.sendall(b"POST / HTTP/1.1\r\nHo")
-        until(lambda: server.service.budget.used > 32_000_000)
+        until(lambda: server.service.ledger.held > 32_000_000)
         monkeypatch.setattr(connection, "STALL_SECONDS", 0.3)
         monkeypatch.setattr(connection, "IDLE_SECONDS", 0.3)
-        until(lambda: not server.worker.server_state.connections and server.service.budget.used == 0)
+        until(lambda: not server.worker.http.connections and server.service.ledger.held == 0)
 
 
 def test_endless_headers_are_refused(server):

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from ffnserve_server.transports.http.status import STATUSES
+from ffnserve_server.protocols.status import STATUSES
 from tests.support import NPY, RAW, ROOT, hosted, npy, rows
 
 

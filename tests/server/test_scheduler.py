@@ -1,4 +1,3 @@
-from collections import deque
 from dataclasses import dataclass
 
 from hypothesis import given
@@ -11,8 +10,9 @@ from ffnserve_server.core.scheduler import Scheduler
 class Job:
     tokens: int
     key: str = "a"
-    lengths: deque | None = None
+    lengths: list | None = None
     taken: int = 0
+    sequences_taken: int = 0
     wanted: bool = True
 
 
@@ -45,7 +45,7 @@ def test_every_wanted_row_runs_once_in_order_within_the_budget(budget, jobs):
 
 @given(st.integers(1, 64), st.lists(st.lists(st.integers(1, 80), min_size=1, max_size=6)))
 def test_sequences_stay_whole_and_padding_counts(budget, requests):
-    jobs = [Job(sum(lengths), lengths=deque(lengths)) for lengths in requests]
+    jobs = [Job(sum(lengths), lengths=lengths) for lengths in requests]
     seen = {job: [] for job in jobs}
     for batch in batches(filled(budget, jobs)):
         assert len(batch) == 1 or len(batch) * max(stop - start for _, start, stop in batch) <= budget

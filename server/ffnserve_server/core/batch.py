@@ -1,47 +1,61 @@
 """A request on its way through the engine, and the work of one batch: join, run, hand back."""
 
-import asyncio
 import logging
-import math
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import NamedTuple
 
 import numpy as np
 
 from ..engine import Array, Program
 from ..errors import RequestError, our_fault
+from .request import NO_ROWS, Edits, Reading
 from .scheduler import Piece
+from .validation import all_finite
 
 log = logging.getLogger("ffnserve")
 
 
-class Job:
-    __slots__ = (
-        *("chosen", "compute_seconds", "deadline", "done", "edit", "lengths", "output", "program"),
-        *("queued", "rows", "started", "taken", "tokens"),
-    )
-    done: asyncio.Future[None]
-    output: Array
-    queued: float
-    # Only for a program that takes them.
-    edit: Sequence[tuple[int, float]]
-    chosen: Array  # the neurons to read; -1 stands for the neuron of that rank
+class BatchKey(NamedTuple):
+    """Requests may share a batch if their keys are equal. The program stands for a model's version, layer and part."""
 
-    def __init__(self, program: Program, rows: Array, lengths: Sequence[int] | None, deadline: float) -> None:
-        """`rows` is [tokens, d_in] in float32, with any sequences back to back."""
-        self.program, self.rows, self.deadline = program, rows, deadline
-        self.lengths = None if lengths is None else deque(filter(None, lengths))
-        self.tokens, self.taken = len(rows), 0
+    program: Program
+    edits: bool
+    reads: bool
+
+
+class Job:
+    """`rows` is [tokens, d_in] in finite float32, with any sequences back to back."""
+
+    __slots__ = (
+        *("compute_seconds", "deadline", "done", "edits", "error", "key", "lengths", "on_done", "output"),
+        *("queued", "reading", "rows", "sequences_taken", "started", "taken", "tokens"),
+    )
+
+    def __init__(
+        self,
+        key: BatchKey,
+        rows: Array,
+        lengths: Sequence[int] | None,
+        edits: Edits,
+        reading: Reading | None,
+        deadline: float,
+        on_done: Callable[[], None],
+    ) -> None:
+        self.key, self.rows, self.lengths = key, rows, lengths
+        self.edits, self.reading = edits, reading
+        self.deadline, self.on_done = deadline, on_done
+        self.tokens = len(rows)
+        self.taken = self.sequences_taken = 0
+        self.queued = monotonic()
         self.started = self.compute_seconds = 0.0
+        self.done = False
+        self.output = NO_ROWS  # For a reading, each index is followed by its activation.
+        self.error: RequestError | None = None
 
 
 Batch = list[Piece[Job]]
 Failures = list[tuple[Job, RequestError]]
-
-
-def all_finite(values: Array) -> bool:
-    # One pass and no temporary. The squares of finite numbers can overflow, so only a finite sum settles it.
-    return math.isfinite(np.vdot(values, values)) or bool(np.isfinite(values).all())
 
 
 def run_batch(batch: Batch) -> Failures:
@@ -56,12 +70,15 @@ def run_batch(batch: Batch) -> Failures:
 
 
 def _run(batch: Batch) -> Failures:
-    program = batch[0].job.program
+    key = batch[0].job.key
     inputs = [job.rows if stop - start == job.tokens else job.rows[start:stop] for job, start, stop in batch]
-    if program.d_hidden:
-        y, outputs = _run_on_neurons(program, inputs, [piece.job for piece in batch])
+    if key.edits or key.reads:
+        y, outputs = _run_on_neurons(key, inputs, [piece.job for piece in batch])
+    elif key.program.kind == "sequence":
+        y, outputs = _run_padded(key.program, inputs)
     else:
-        y, outputs = (_run_joined if program.kind == "position_wise" else _run_padded)(program, inputs)
+        y = key.program.run(inputs)
+        outputs = _split(y, inputs)
     suspect = not all_finite(y)
     failures = []
     for (job, start, stop), output in zip(batch, outputs, strict=True):
@@ -72,16 +89,22 @@ def _run(batch: Batch) -> Failures:
         elif stop - start == job.tokens:
             job.output = output
         else:
-            if not hasattr(job, "output"):
+            if job.output is NO_ROWS:
                 job.output = np.empty((job.tokens, output.shape[1]), output.dtype)
             job.output[start:stop] = output
     return failures
 
 
-def _run_joined(program: Program, inputs: list[Array], **extras: Array) -> tuple[Array, list[Array]]:
-    y = program.run(inputs, **extras)
-    stop = 0
-    return y, [y[stop : (stop := stop + len(rows))] for rows in inputs]
+def _split(y: Array, inputs: list[Array]) -> list[Array]:
+    """The rows of `y` that belong to each input."""
+    if len(inputs) == 1:
+        return [y]
+    outputs, start = [], 0
+    for rows in inputs:
+        stop = start + len(rows)
+        outputs.append(y[start:stop])
+        start = stop
+    return outputs
 
 
 def _run_padded(program: Program, inputs: list[Array]) -> tuple[Array, list[Array]]:
@@ -94,19 +117,35 @@ def _run_padded(program: Program, inputs: list[Array]) -> tuple[Array, list[Arra
     return y, [padded[:length] for padded, length in zip(y, lengths, strict=True)]
 
 
-def _run_on_neurons(program: Program, inputs: list[Array], jobs: list[Job]) -> tuple[Array, list[Array]]:
+def _run_on_neurons(key: BatchKey, inputs: list[Array], jobs: list[Job]) -> tuple[Array, list[Array]]:
     """Each job's edits and choice of neurons apply to its own rows alone."""
-    stops = np.cumsum([len(rows) for rows in inputs])
-    spans = [(job, np.arange(stop - len(rows), stop)) for job, rows, stop in zip(jobs, inputs, stops, strict=True)]
+    program, tokens = key.program, sum(map(len, inputs))
+    row_numbers = _split(np.arange(tokens), inputs)
     extras: dict[str, Array] = {}
-    if hasattr(jobs[0], "edit"):
-        places = [rows[:, None] * program.d_hidden + [index for index, _ in job.edit] for job, rows in spans]
-        values = [np.tile([value for _, value in job.edit], len(rows)) for job, rows in spans]
+    if key.edits:
+        places, values = [], []
+        for job, numbers in zip(jobs, row_numbers, strict=True):
+            places.append(numbers[:, None] * program.d_hidden + [index for index, _ in job.edits])
+            values.append(np.tile([value for _, value in job.edits], len(numbers)))
         extras.update(places=np.concatenate(places, None), values=np.concatenate(values, dtype=np.float32))
-    if not hasattr(jobs[0], "chosen"):
-        return _run_joined(program, inputs, **extras)
-    chosen = np.zeros((stops[-1], max(len(job.chosen) for job in jobs)), np.int64)
-    for job, rows in spans:
-        chosen[rows, : len(job.chosen)] = job.chosen
-    y, pairs = _run_joined(program, inputs, chosen=chosen, **extras)
-    return y, [own[:, : len(job.chosen)].reshape(len(own), -1) for job, own in zip(jobs, pairs, strict=True)]
+    if not key.reads:
+        y = program.run(inputs, **extras)
+        return y, _split(y, inputs)
+    choices = [_columns(job.reading, program.d_hidden) for job in jobs if job.reading]
+    chosen = np.zeros((tokens, max(len(asked) for asked, _ in choices)), np.int64)
+    for numbers, (asked, _) in zip(row_numbers, choices, strict=True):
+        chosen[numbers, : len(asked)] = asked
+    y = program.run(inputs, chosen=chosen, **extras)
+    outputs = [pairs.take(order, axis=1) for pairs, (_, order) in zip(_split(y, inputs), choices, strict=True)]
+    return y, [pairs.reshape(len(pairs), -1) for pairs in outputs]
+
+
+def _columns(reading: Reading, d_hidden: int) -> tuple[Array, Array]:
+    """The columns to ask the program for, and which of them goes in each column of the result.
+
+    A program gives at most `d_hidden` columns, so a neuron that is named twice is read once.
+    """
+    if reading.neurons:
+        return np.unique(reading.neurons, return_inverse=True)
+    count = reading.width(d_hidden)
+    return np.full(count, -1), np.arange(count)

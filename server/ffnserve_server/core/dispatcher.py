@@ -7,11 +7,13 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 from time import monotonic
+from weakref import WeakKeyDictionary
 
-from ..engine import Device
-from ..errors import our_fault, too_late
+from ..engine import Device, Program
+from ..errors import RequestError, our_fault, too_late
 from .batch import Batch, Failures, Job, run_batch
 from .metrics import Metrics
+from .request import NO_ROWS
 from .scheduler import Scheduler
 
 log = logging.getLogger("ffnserve")
@@ -29,92 +31,135 @@ class Dispatcher:
         self._device, self._metrics, self._on_death = device, metrics, on_death
         self._scheduler = Scheduler[Job](budget)
         self._loop = asyncio.get_running_loop()
-        self._busy = False
-        self._offered: list[Job] = []  # to the batch that is being put together
+        self._busy = False  # While this is true, a batch is running or the loop is about to start one.
+        self._running: Batch = []
+        self._offered: list[Job] = []  # These are being considered for the next batch.
+        # This has the time of each program's last batch, by the bit length of the batch's size.
+        self._seconds = WeakKeyDictionary[Program, dict[int, float]]()
         self._inbox: SimpleQueue[Batch | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="compute", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job) -> asyncio.Future[None]:
-        """Resolves when the job's output is whole. Cancelling it withdraws the rows that have not run."""
-        job.done, job.queued = self._loop.create_future(), monotonic()
-        self._scheduler.add(job.program, job)
+    def submit(self, job: Job) -> None:
+        """Calls the job's `on_done` on a later pass of the loop, when it has its whole output or an error."""
+        self._scheduler.add(job.key, job)
         if not self._busy:
             self._busy = True
-            # Not a wait: requests that were read in this same pass of the loop get to join.
+            # This is no wait. It lets the requests that were read in this same pass of the loop join the batch.
             self._loop.call_soon(self._start_next)
-        return job.done
+
+    def cancel(self, job: Job) -> None:
+        """Withdraws the rows that have not run. The job stays in the queue until its turn, but its memory does not."""
+        job.done = True
+        if not any(piece.job is job for piece in self._running):
+            job.rows = job.output = NO_ROWS
+            job.edits, job.reading = (), None
 
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join(timeout=10)
 
-    def _wanted(self, job: Job) -> bool:
-        if job.done.done():
+    def _start_next(self) -> None:
+        batch = self._next_batch()
+        if not batch:
+            return
+        if self._is_quick(batch):
+            self._run_on_loop(batch)
+        else:
+            self._inbox.put(batch)
+
+    def _next_batch(self) -> Batch:
+        try:
+            self._running = self._scheduler.next_batch(self._is_wanted)
+            self._busy = bool(self._running)
+        except Exception:
+            log.exception("a batch could not be put together")
+            for job in self._offered:
+                self._fail_soon(job, our_fault())
+            self._loop.call_soon(self._start_next)
+        self._offered.clear()
+        return self._running
+
+    def _is_wanted(self, job: Job) -> bool:
+        if job.done:
             return False
         if job.deadline < monotonic():
-            job.done.set_exception(too_late())
+            self._fail_soon(job, too_late())
             return False
         self._offered.append(job)
         return True
 
-    def _start_next(self) -> None:
-        try:
-            batch = self._scheduler.next_batch(self._wanted)
-        except Exception:
-            log.exception("a batch could not be put together")
-            for job in self._offered:
-                job.done.set_exception(our_fault())
-            self._loop.call_soon(self._start_next)
-            return
-        finally:
-            self._offered.clear()
-        if not batch:
-            self._busy = False
-        elif self._is_quick(batch):
-            self._settle(batch, *self._compute(batch))
-            self._loop.call_soon(self._start_next)  # after this batch's replies, which the next would hold up
-        else:
-            self._inbox.put(batch)
+    def _fail_soon(self, job: Job, error: RequestError) -> None:
+        job.done, job.error = True, error
+        self._loop.call_soon(job.on_done)
 
     def _is_quick(self, batch: Batch) -> bool:
-        seconds = batch[0].job.program.seconds.get(_tokens(batch).bit_length(), math.inf)
+        timings = self._seconds.get(batch[0].job.key.program)
+        seconds = timings.get(_tokens(batch).bit_length(), math.inf) if timings else math.inf
         return seconds < QUICK_SECONDS * (_LONE_FACTOR if len(batch) == 1 and self._scheduler.idle() else 1)
+
+    def _run_on_loop(self, batch: Batch) -> None:
+        started = monotonic()
+        failures = run_batch(batch)
+        finished = self._record(batch, failures, started, monotonic() - started)
+        if self._scheduler.idle():
+            self._busy = False
+        else:
+            self._loop.call_soon(self._start_next)
+        _notify(finished)
 
     def _work(self) -> None:
         try:
             while batch := self._inbox.get():
-                self._loop.call_soon_threadsafe(self._finish, batch, *self._compute(batch))
-                del batch  # or an idle server would keep its last requests
+                started = monotonic()
+                failures = run_batch(batch)
+                self._loop.call_soon_threadsafe(self._after_thread, batch, failures, started, monotonic() - started)
+                del batch, failures  # An idle server would otherwise keep its last requests.
         except BaseException:
             log.exception("the compute thread died")
             self._loop.call_soon_threadsafe(self._on_death, "its compute thread died")
 
-    def _compute(self, batch: Batch) -> tuple[Failures, float, float]:
-        started = monotonic()
-        return run_batch(batch), started, monotonic() - started
+    def _after_thread(self, batch: Batch, failures: Failures, started: float, seconds: float) -> None:
+        finished = self._record(batch, failures, started, seconds)
+        # The thread gets its next batch first, so that the device is busy while this batch's replies are written.
+        if following := self._next_batch():
+            if self._is_quick(following):
+                self._loop.call_soon(self._run_on_loop, following)
+            else:
+                self._inbox.put(following)
+        _notify(finished)
 
-    def _finish(self, batch: Batch, failures: Failures, started: float, seconds: float) -> None:
-        # Scheduled first, so that the device is busy again while this batch's replies are written.
-        self._loop.call_soon(self._start_next)
-        self._settle(batch, failures, started, seconds)
-
-    def _settle(self, batch: Batch, failures: Failures, started: float, seconds: float) -> None:
+    def _record(self, batch: Batch, failures: Failures, started: float, seconds: float) -> list[Job]:
+        """Notes how a batch went, and gives the jobs that it has ended."""
+        self._running = []
         for job, error in failures:
-            if not job.done.done():
-                job.done.set_exception(error)
-        for job in {piece.job: None for piece in batch}:
-            job.started = job.started or started
-            job.compute_seconds += seconds
-            if job.taken == job.tokens and not job.done.done():
-                job.done.set_result(None)
-        program, tokens = batch[0].job.program, _tokens(batch)
+            job.error = job.error or error
+        finished, tokens, timed = [], 0, set()
+        for job, start, stop in batch:
+            tokens += stop - start
+            if job not in timed:  # A job has one piece for each of its sequences.
+                timed.add(job)
+                job.started = job.started or started
+                job.compute_seconds += seconds
+            if not job.done and (stop == job.tokens or job.error):
+                job.done = True
+                finished.append(job)
         self._metrics.batch_tokens.observe(tokens)
         self._metrics.compute_seconds.observe(seconds)
-        if self._device.name == "cpu" and not failures:
-            program.seconds[tokens.bit_length()] = seconds
-        if failures and not self._device.alive():
-            self._on_death(f"{self._device.name} no longer responds")
+        if failures:
+            if not self._device.alive():
+                self._on_death(f"{self._device.name} no longer responds")
+        elif self._device.name == "cpu":
+            self._seconds.setdefault(batch[0].job.key.program, {})[tokens.bit_length()] = seconds
+        return finished
+
+
+def _notify(jobs: list[Job]) -> None:
+    for job in jobs:
+        try:
+            job.on_done()
+        except Exception:  # A fault in one reply must not leave the rest of the batch waiting.
+            log.exception("a reply could not be sent")
 
 
 def _tokens(batch: Batch) -> int:

@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import accumulate
+from typing import Protocol
 
 # The names are public: operators' dashboards and alerts use them. Each is preceded by ffnserve_.
 FAMILIES = {
@@ -22,6 +23,22 @@ _SECONDS = [1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25
 
 # The family, the suffix of this series' name, its labels, and its value.
 Sample = tuple[str, str, dict[str, str], float]
+
+
+class OtherWorkers(Protocol):
+    """What one worker of several knows of the rest."""
+
+    slot: int  # The number of this worker. A replacement takes over the slot of the worker that died.
+
+    def all_loaded(self) -> bool: ...
+
+    def inherited_samples(self) -> list[Sample]:
+        """What the worker that this one replaces had counted."""
+
+    def their_samples(self) -> list[Sample]: ...
+
+    def publish(self, samples: list[Sample]) -> None:
+        """Lets them see this worker's samples, which also tells them that it has loaded."""
 
 
 class Histogram:
@@ -65,7 +82,7 @@ class Metrics:
             yield from getattr(self, family).samples(family)
 
 
-def added(samples: Iterator[Sample]) -> list[Sample]:
+def add_up(samples: Iterable[Sample]) -> list[Sample]:
     """One sample for each series."""
     totals: dict[tuple[str, str, tuple[tuple[str, str], ...]], float] = {}
     for family, suffix, labels, value in samples:

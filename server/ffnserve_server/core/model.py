@@ -1,12 +1,12 @@
 """A model that is loaded, checked and ready to run."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from ..engine import TOLERANCES, Device, LoadedLayer, Program
+from ..engine import TOLERANCES, Device, LoadedLayer, NeuronUse, Program, SessionChain
 from ..errors import LoadError, RequestError, layer_required, quoted, unknown_layer
 from ..format.manifest import Part, content_name, read_manifest
 from ..format.selection import describe_layers, select_layers
+from .batch import BatchKey
 
 
 class Model:
@@ -29,6 +29,7 @@ class Model:
         for layer in self.layers.values():
             layer.replay(max(TOLERANCES[manifest.precision], TOLERANCES["tf32"] if device.tf32 else 0))
         self.whole = self._whole_programs()
+        self._batch_keys: dict[tuple[object, ...], BatchKey] = {}
 
     def layer(self, name: str, layer: str) -> LoadedLayer:
         if layer not in self.layers:
@@ -37,7 +38,7 @@ class Model:
 
     def hidden_layer(self, name: str, layer: str | None) -> LoadedLayer:
         if layer is None:
-            self.program(name, None, "block")
+            self.program(name, None, "block")  # This refuses a model that has several layers.
         found = next(iter(self.layers.values())) if layer is None else self.layer(name, layer)
         if not found.spec.d_hidden:
             raise RequestError(
@@ -55,16 +56,17 @@ class Model:
             raise RequestError("unknown_part", f"model {quoted(name)} has no part {quoted(part)}; it has only block")
         return programs[part]
 
-    def check_lengths(self, name: str, lengths: Sequence[int]) -> None:
-        low, high = self.manifest.min_length, self.manifest.max_length
-        for index, length in enumerate(lengths):
-            if length and high and not low <= length <= high:
-                limit = f"exactly {high}" if low == high else f"at most {high}"
-                raise RequestError(
-                    "wrong_length", f"sequence {index} has {length} tokens; model {quoted(name)} takes {limit}"
-                )
+    def batch_key(self, name: str, layer: str | None, part: Part, edits: bool, reads: bool) -> BatchKey:
+        asked = layer, part, edits, reads
+        if asked not in self._batch_keys:
+            if edits or reads:
+                program: Program = self.hidden_layer(name, layer).neuron_programs[NeuronUse(part, edits, reads)]
+            else:
+                program = self.program(name, layer, part)
+            self._batch_keys[asked] = BatchKey(program, edits, reads)
+        return self._batch_keys[asked]
 
-    def _whole_programs(self) -> dict[Part, Program]:
+    def _whole_programs(self) -> dict[Part, SessionChain]:
         """What runs when no layer is named. FFNs chained without their attention would mean nothing."""
         layers = list(self.layers.values())
         if self.manifest.kind == "position_wise":
@@ -72,4 +74,4 @@ class Model:
         if len(layers) < self.manifest.source_layers:
             return {}
         steps = [step for layer in layers for step in layer.programs["block"].steps]
-        return {"block": Program(self.device, steps, "sequence", layers[0].spec.d_in, layers[-1].spec.d_out)}
+        return {"block": SessionChain(self.device, steps, "sequence", layers[0].spec.d_in, layers[-1].spec.d_out)}

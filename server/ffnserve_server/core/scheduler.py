@@ -1,5 +1,6 @@
 """Which rows run next. This is policy only: it has no clock, thread or socket."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -10,7 +11,8 @@ class Work(Protocol):
 
     tokens: int
     taken: int  # rows already handed out
-    lengths: deque[int] | None  # of the sequences still to hand out; None if any row may be cut from the next
+    lengths: Sequence[int] | None  # of its sequences; None if any row may be cut from the next
+    sequences_taken: int
 
 
 W = TypeVar("W", bound=Work)
@@ -45,30 +47,49 @@ class Scheduler(Generic[W]):
         while self._waiting:
             key = next(iter(self._waiting))
             queue = self._waiting[key] = self._waiting.pop(key)
+            jobs = []
             # No more than these could get a row each, so a turn's cost does not grow with the queue.
-            jobs = [job for _ in range(min(len(queue), self.budget)) if wanted(job := queue.popleft())]
-            batch = [] if not jobs else self._rows(jobs) if jobs[0].lengths is None else self._sequences(jobs)
-            served = {id(piece.job) for piece in batch}
-            if len(served) < len(jobs):
-                queue.extendleft(job for job in reversed(jobs) if id(job) not in served)
-            queue.extend(job for job in jobs if job.taken < job.tokens and id(job) in served)
+            for _ in range(min(len(queue), self.budget)):
+                job = queue.popleft()
+                if wanted(job):
+                    jobs.append(job)
+            batch = self._fill(queue, jobs) if jobs else []
             if not queue:
                 del self._waiting[key]
             if batch:
                 return batch
         return []
 
+    def _fill(self, queue: deque[W], jobs: list[W]) -> list[Piece[W]]:
+        """Makes a batch from `jobs`. Those that get no rows keep their place, and those that are cut go to the back."""
+        batch = self._rows(jobs) if jobs[0].lengths is None else self._sequences(jobs)
+        unfinished = [job for job in jobs if job.taken < job.tokens]
+        if unfinished:
+            served = {id(piece.job) for piece in batch}
+            queue.extendleft(job for job in reversed(unfinished) if id(job) not in served)
+            queue.extend(job for job in unfinished if id(job) in served)
+        return batch
+
     def _rows(self, jobs: Sequence[W]) -> list[Piece[W]]:
         """Jobs within an equal share go whole. The others take what is left in turn, so that few are cut."""
         share, room = self.budget // len(jobs), self.budget
         batch: list[Piece[W]] = []
-        for job in sorted(jobs, key=lambda job: job.tokens - job.taken > share):
-            if batch and job.tokens - job.taken > self.budget:
-                # This one needs several turns anyway. Those that end here need not wait for a full batch of it.
-                room = min(room, -(-self.budget // 4))
+        larger = []
+        for job in jobs:
+            left = job.tokens - job.taken
+            if left <= share:
+                batch.append(_take(job, left))
+                room -= left
+            else:
+                larger.append(job)
+        for job in larger:
+            left = job.tokens - job.taken
+            if batch and left > self.budget:
+                # Cap the large job's share, so that small jobs in this batch finish sooner.
+                room = min(room, math.ceil(self.budget / 4))
             if not room:
                 break
-            count = min(job.tokens - job.taken, room)
+            count = min(left, room)
             batch.append(_take(job, count))
             room -= count
         return batch
@@ -80,12 +101,13 @@ class Scheduler(Generic[W]):
         turns = deque(jobs)
         while turns:
             job = turns.popleft()
-            if not job.lengths:
+            if not job.lengths or job.taken == job.tokens:
                 continue
-            length = job.lengths[0]
+            length = job.lengths[job.sequences_taken]
             padded = (len(batch) + 1) * max(longest, length)
             if not batch or padded <= min(self.budget, 2 * (real + length)):
-                batch.append(_take(job, job.lengths.popleft()))
+                batch.append(_take(job, length))
+                job.sequences_taken += 1
                 longest, real = max(longest, length), real + length
                 turns.append(job)
         return batch

@@ -1,5 +1,7 @@
 """Every setting of `ffnserve serve`, declared once. Each is a flag, and a variable named FFNSERVE_<NAME>."""
 
+import logging
+import os
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, FilePath, PositiveInt, SecretStr, field_validator, model_validator
@@ -7,6 +9,8 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from ..engine import available_threads
 from ..format.manifest import Precision
+
+log = logging.getLogger("ffnserve")
 
 MIB = 1 << 20
 
@@ -97,3 +101,12 @@ class Settings(BaseSettings):
     def _devices(self) -> list[str]:
         kind, _, indices = self.device.partition(":")
         return [f"{kind}:{index}" for index in indices.split(",")] if indices else [kind]
+
+
+def warn_of_empty_variables(settings: Settings) -> None:
+    """An empty variable counts as unset. Where that removes a guard, it is probably a secret that went missing."""
+    empty = {name.upper() for name, value in os.environ.items() if not value}
+    if "FFNSERVE_API_KEY" in empty and not settings.api_key:
+        log.warning("FFNSERVE_API_KEY is set but empty, so the server asks for no key and is open to all who reach it")
+    if "FFNSERVE_SSL_CERTFILE" in empty and not settings.ssl_certfile:
+        log.warning("FFNSERVE_SSL_CERTFILE is set but empty, so the server speaks plain HTTP")

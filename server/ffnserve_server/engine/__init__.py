@@ -6,9 +6,21 @@ from ..errors import LoadError
 from .cpu import Cpu
 from .cuda import Cuda
 from .device import Array, Device, available_threads
-from .layer import TOLERANCES, LoadedLayer, Program, row_errors
+from .layer import TOLERANCES, LoadedLayer, NeuronUse, row_errors
+from .program import Program, SessionChain
 
-__all__ = ["TOLERANCES", "Array", "Device", "LoadedLayer", "Program", "available_threads", "open_device", "row_errors"]
+__all__ = [
+    "TOLERANCES",
+    "Array",
+    "Device",
+    "LoadedLayer",
+    "NeuronUse",
+    "Program",
+    "SessionChain",
+    "available_threads",
+    "open_device",
+    "row_errors",
+]
 
 log = logging.getLogger("ffnserve")
 

@@ -44,7 +44,7 @@ class Cpu:
                 feeds = {"x": y}
                 for name in names:
                     feeds[name] = skip if name == "skip" else extras[name]
-                # The public `run` first checks in Python what this checks again, and a lone token notices.
+                # The public `run` repeats these checks in Python, which a one-token request pays for in full.
                 y = session._sess.run(_OUTPUTS, feeds, None)[0]
         return y
 

@@ -1,14 +1,15 @@
 """A layer's stages, each loaded once, and the programs that are chains of them."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import LoadError
 from ..format.manifest import Kind, Layer, Part
-from ..runtime.allocator import release_free_pages
-from .device import Array, Device, Rows, Step
+from .device import Array, Device, Step
+from .heap import release_free_pages
+from .program import SessionChain
 
 # The relative error of a row that rounding can explain. Anything more is a fault.
 TOLERANCES = {"fp32": 1e-5, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1}
@@ -23,51 +24,43 @@ def row_errors(actual: Array, expected: Array) -> Array:
     return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
 
 
-@dataclass(eq=False, slots=True)
-class Program:
-    """What one batch runs. Requests share a batch only if they ask for the same program."""
+class NeuronUse(NamedTuple):
+    """What a program does with the hidden layer. One that reads ends there."""
 
-    device: Device
-    steps: list[Step]
-    kind: Kind
-    d_in: int
-    d_out: int
-    d_hidden: int = 0  # set if it edits or reads the hidden layer
-    seconds: dict[int, float] = field(default_factory=dict)  # of the last batch, by the bit length of its size
-
-    def run(self, x: Rows, **extras: Array) -> Array:
-        """[tokens, d_in] -> [tokens, d_out], or [sequences, tokens, d_in] -> [sequences, tokens, d_out]"""
-        if self.kind == "sequence" and "mask" not in extras:
-            extras["mask"] = np.ones(np.shape(x)[:2], bool)
-        return self.device.run(self.steps, x, extras)
+    part: Part
+    edits: bool
+    reads: bool
 
 
 class LoadedLayer:
     def __init__(self, device: Device, folder: Path, spec: Layer, kind: Kind) -> None:
         self.spec, self._folder = spec, folder
-        steps = {}
-        for name, stage in spec.stages.items():
-            try:
-                session = device.open(folder / stage.graph, stage.weights, heavy=name in _HEAVY)
-            except Exception as error:  # onnxruntime's exceptions share no other base.
-                raise LoadError(f"layer {spec.name} does not load on {device.name}: {error}") from error
-            steps[name] = Step(session, tuple(put.name for put in session.get_inputs() if put.name != "x"))
+        steps = {name: self._open_stage(device, name) for name in spec.stages}
         release_free_pages()
-        self.programs: dict[Part, Program] = {
-            part: Program(device, [steps[name] for name in names], kind, spec.d_in, spec.d_out)
-            for part, names in spec.parts.items()
-        }
-        # By part, whether it edits, and whether it ends by reading. They share the sessions, and so the weights.
-        self.neuron_programs: dict[tuple[Part, bool, bool], Program] = {}
-        for part, names in spec.parts.items() if spec.d_hidden else ():
-            cut = names.index("up") + 1
-            for edits, reads in ((True, False), (False, True), (True, True)):
-                chain = [
-                    steps[name] for name in (*names[:cut], *["edit"] * edits, *(["read"] if reads else names[cut:]))
-                ]
-                self.neuron_programs[part, edits, reads] = Program(
-                    device, chain, kind, spec.d_in, spec.d_out, spec.d_hidden or 0
-                )
+
+        # Programs share the sessions, and so the weights.
+        def chain(names: list[str], d_hidden: int = 0) -> SessionChain:
+            return SessionChain(device, [steps[name] for name in names], kind, spec.d_in, spec.d_out, d_hidden)
+
+        self.programs = {part: chain(names) for part, names in spec.parts.items()}
+        self.neuron_programs: dict[NeuronUse, SessionChain] = {}
+        if spec.d_hidden:
+            for part, names in spec.parts.items():
+                hidden = names.index("up") + 1
+                before, after = names[:hidden], names[hidden:]
+                self.neuron_programs |= {
+                    NeuronUse(part, edits=True, reads=False): chain([*before, "edit", *after], spec.d_hidden),
+                    NeuronUse(part, edits=False, reads=True): chain([*before, "read"], spec.d_hidden),
+                    NeuronUse(part, edits=True, reads=True): chain([*before, "edit", "read"], spec.d_hidden),
+                }
+
+    def _open_stage(self, device: Device, name: str) -> Step:
+        stage = self.spec.stages[name]
+        try:
+            session = device.open(self._folder / stage.graph, stage.weights, heavy=name in _HEAVY)
+        except Exception as error:  # onnxruntime's exceptions share no other base.
+            raise LoadError(f"layer {self.spec.name} does not load on {device.name}: {error}") from error
+        return Step(session, tuple(graph_input.name for graph_input in session.get_inputs() if graph_input.name != "x"))
 
     def replay(self, tolerance: float) -> None:
         """Checks this device against PyTorch's stored answers. That also warms every stage."""
@@ -86,6 +79,7 @@ class LoadedLayer:
     def _check_neuron_stages(self, x: Array) -> None:
         """A neuron that is set far above the rest must be read as the largest."""
         place, value = np.array([(self.spec.d_hidden or 0) - 1]), np.array([-(2.0**15)], np.float32)
-        found = self.neuron_programs["mlp", True, True].run(x * 0, places=place, values=value, chosen=np.array([[-1]]))
+        program = self.neuron_programs[NeuronUse("mlp", edits=True, reads=True)]
+        found = program.run(x * 0, places=place, values=value, chosen=np.array([[-1]]))
         if found.tolist() != [[[place[0], value[0]]]]:
             raise LoadError(f"layer {self.spec.name} does not read back an edit to one of its neurons")

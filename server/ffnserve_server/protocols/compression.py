@@ -3,33 +3,55 @@
 import zlib
 from collections.abc import Iterator
 
-from ...errors import RequestError, quoted
-from ...protocols.json_numbers import Body
+from ..core.settings import Settings
+from ..core.ticket import Step, Steps, Ticket
+from ..errors import RequestError, quoted, too_large
+from .messages import Body, Head
 
-_STEP = 1 << 18
+# The budget's guess at how many times larger a body is once inflated. JSON shrinks by half, and floats hardly at all.
+EXPECTED_RATIO = 2
+_PIECE_BYTES = 1 << 18
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 
 
-def compression(content_encoding: bytes) -> int | None:
-    """zlib's name for this Content-Encoding."""
-    name = content_encoding.lower()
-    if name != b"identity" and name not in _WINDOW_BITS:
-        shown = quoted(content_encoding.decode("latin-1"))
+def compression_of(head: Head) -> int | None:
+    """zlib's name for the request's Content-Encoding, or None if its body is not compressed."""
+    given = head.headers.get(b"content-encoding")
+    if not given or given.lower() == b"identity":
+        return None
+    if given.lower() not in _WINDOW_BITS:
+        shown = quoted(given.decode("latin-1"))
         raise RequestError("unsupported_encoding", f"Content-Encoding is {shown}; use gzip, deflate or none")
-    return _WINDOW_BITS.get(name)
+    return _WINDOW_BITS[given.lower()]
 
 
-def inflated(body: Body, window_bits: int) -> Iterator[bytes]:
-    """In small pieces, so that the caller can stop at its limit."""
+def inflate(body: Body, window_bits: int, is_json: bool, settings: Settings, ticket: Ticket) -> Steps[Body]:
+    limit, flag = settings.max_inflated_bytes, "--max-inflated-bytes"
+    if is_json and settings.max_json_bytes <= limit:
+        limit, flag = settings.max_json_bytes, "--max-json-bytes"
+    inflated = bytearray()
+    for number, piece in enumerate(_pieces(body, window_bits)):
+        if len(inflated) + len(piece) > limit:
+            raise too_large("inflated body", len(inflated) + len(piece), flag, limit)
+        ticket.hold(len(piece))
+        inflated += piece
+        if number:
+            yield Step.PAUSE
+    return memoryview(inflated)
+
+
+def _pieces(body: Body, window_bits: int) -> Iterator[bytes]:
+    """They are small, so that the caller can stop at its limit."""
     stream, body = zlib.decompressobj(window_bits), memoryview(body)
     try:
-        for start in range(0, len(body), _STEP):
-            yield stream.decompress(body[start : start + _STEP], _STEP)
+        for start in range(0, len(body), _PIECE_BYTES):
+            yield stream.decompress(body[start : start + _PIECE_BYTES], _PIECE_BYTES)
             while stream.unconsumed_tail and not stream.eof:
-                yield stream.decompress(stream.unconsumed_tail, _STEP)
+                yield stream.decompress(stream.unconsumed_tail, _PIECE_BYTES)
             if stream.unused_data:
                 raise zlib.error("more follows its end")
-        yield stream.flush()
+        if rest := stream.flush():
+            yield rest
         if not stream.eof:
             raise zlib.error("it is cut off")
     except zlib.error as error:

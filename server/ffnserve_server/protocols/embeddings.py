@@ -1,15 +1,17 @@
-"""A request's tensor, whatever its encoding: from the caller's layout to the engine's rows, and back."""
+"""A request's tensor, whatever its encoding: from the caller's layout to the service's rows, and back."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.batch import all_finite
+from ..core.request import FLOAT32, Request
+from ..core.ticket import Steps, Ticket
 from ..engine import Array
-from ..errors import RequestError, quoted
-
-FLOAT32 = np.dtype("float32")
+from ..errors import RequestError, quoted, wrong_width
+from .json_writing import write_array, write_sequences
+from .messages import Body
 
 
 class Expected(NamedTuple):
@@ -21,63 +23,63 @@ class Expected(NamedTuple):
     def __str__(self) -> str:
         return f"model {quoted(self.model)} takes {self.width}"
 
-    def refusal(self, found: int) -> RequestError:
-        return RequestError("wrong_width", f"embeddings have width {found}; {self}")
-
 
 class Embeddings:
-    __slots__ = ("_real", "axes", "dtype", "rows", "sizes")
+    __slots__ = ("_real", "axes", "dtype", "sizes", "tokens", "values")
 
-    def __init__(
-        self, rows: Array, axes: tuple[int, ...], dtype: np.dtype[Any], sizes: list[int] | None = None
-    ) -> None:
-        self.rows = rows  # [tokens, width], in the type that was sent
-        self.axes = axes  # the caller's shape, without the width
-        self.dtype = dtype  # of the reply
-        self.sizes = sizes  # of each sequence in a JSON list of them
-        self._real: Array | None = None
+    def __init__(self, values: Array, axes: tuple[int, ...], dtype: np.dtype[Any], sizes: Array | None = None) -> None:
+        self.values = values  # They have rank 1 to 3, and the type that was sent.
+        self.axes = axes  # This is the caller's shape, without the width.
+        self.dtype = dtype  # This is the type of the reply.
+        self.sizes = sizes  # A JSON list of sequences has these tokens in each.
+        self.tokens = math.prod(axes)  # Padding counts here.
+        self._real: Array | None = None  # If there is padding, this is true for the other rows.
 
     @classmethod
     def of(cls, array: Array, expected: Expected) -> "Embeddings":
         """[width], [tokens, width] or [sequences, tokens, width]"""
-        width = expected.width
         if not 1 <= array.ndim <= 3:
             raise RequestError("wrong_shape", f"embeddings have rank {array.ndim}; send rank 1, 2 or 3")
         if array.shape == (0,):
-            array = array.reshape(0, width)
-        if array.shape[-1] != width:
-            raise expected.refusal(array.shape[-1])
+            array = array.reshape(0, expected.width)
+        if array.shape[-1] != expected.width:
+            raise wrong_width(array.shape[-1], *expected)
         dtype = FLOAT32 if array.dtype.kind in "iu" else array.dtype.newbyteorder("=")
-        return cls(array.reshape(-1, width), array.shape[:-1], dtype)
+        return cls(array, array.shape[:-1], FLOAT32 if dtype == FLOAT32 else dtype)
 
-    def unpack(self, lengths: Sequence[int] | None) -> tuple[Array, Sequence[int]]:
-        """The real rows, as finite float32 [tokens, width], and the length of each sequence among them."""
-        rows, sizes = self.rows, self.sizes
-        if len(self.axes) == 2:
-            sizes = [self.axes[1]] * self.axes[0] if len(rows) else None
-        if lengths is None:
-            lengths = sizes or (len(rows),)
-        elif sizes is not None:
-            if len(lengths) != len(sizes) or any(length > size for length, size in zip(lengths, sizes, strict=True)):
-                raise RequestError(
-                    "wrong_length",
-                    f"lengths must have one value for each of the {len(sizes)} sequences, and none above its size",
-                )
-            self._real = np.concatenate([np.arange(size) < length for length, size in zip(lengths, sizes, strict=True)])
-            rows = rows[self._real]
-        elif sum(lengths) != len(rows):
-            raise RequestError("wrong_length", f"lengths add up to {sum(lengths)}, but there are {len(rows)} tokens")
-        ready = rows if rows.dtype is FLOAT32 and rows.flags.aligned and rows.flags.c_contiguous else _as_float32(rows)
-        if not all_finite(ready):
-            token, channel = divmod(int(np.isfinite(ready).argmin()), ready.shape[1])
-            value = float(rows[token, channel])
-            problem = "is too large for float32" if np.isfinite(value) else "is not finite"
-            shown = "NaN" if np.isnan(value) else value
-            raise RequestError("non_finite_input", f"token {token} has {shown} at index {channel}, which {problem}")
-        return ready, lengths
+    @property
+    def sequences(self) -> int:
+        """How many sequences the caller's layout marks off."""
+        if self.sizes is not None:
+            return len(self.sizes)
+        return self.axes[0] if len(self.axes) == 2 else 0
+
+    def fill(self, request: Request, ticket: Ticket) -> Steps[None]:
+        """Gives the request its real rows. If the layout marks off sequences, the request's `lengths` are theirs."""
+        values, sizes = self.values, self.sizes
+        if values.ndim == 2 and sizes is None:
+            request.rows = values
+            return
+        if not values.flags.c_contiguous:
+            ticket.hold(values.nbytes)
+        rows = yield from ticket.compute(values.nbytes, np.reshape, values, (-1, values.shape[-1]))
+        if values.ndim == 3 and self.tokens:
+            sizes = np.broadcast_to(self.axes[1], self.axes[0])
+        if sizes is not None:
+            ticket.hold(8 * len(sizes))
+            if request.lengths is None:
+                request.lengths = sizes
+            else:
+                ticket.hold(rows.nbytes + len(rows))
+                rows = yield from ticket.compute(rows.nbytes, self._without_padding, rows, sizes, request.lengths)
+        request.rows = rows
+
+    def copied_bytes(self, width: int) -> int:
+        """The memory that `pack` takes, for results of this width."""
+        return self.tokens * width * ((self.dtype is not FLOAT32) + (self._real is not None)) * self.dtype.itemsize
 
     def pack(self, output: Array) -> Array:
-        """The real rows' results [tokens, width] -> a row for each that was sent, in the reply's type."""
+        """The real rows' results [tokens, width] -> a row for each that was sent, in the reply's type"""
         if self.dtype is not FLOAT32:
             with np.errstate(over="ignore"):
                 output = output.astype(self.dtype, copy=False)
@@ -92,14 +94,19 @@ class Embeddings:
         padded[self._real] = output
         return padded
 
-    def shaped(self, rows: Array) -> Array | list[Array]:
-        """[tokens, width] -> the caller's layout"""
-        if self.sizes is None:
-            return rows.reshape(*self.axes, rows.shape[1])
-        stop = 0
-        return [rows[stop : (stop := stop + size)] for size in self.sizes]
+    def write_json(self, rows: Array, chunks: list[Body]) -> Steps[None]:
+        """Appends `rows` [tokens, width] to `chunks`, in the caller's layout."""
+        if self.sizes is not None:
+            return write_sequences(rows, self.sizes, chunks)
+        return write_array(rows.reshape(*self.axes, rows.shape[1]), chunks)
 
-
-def _as_float32(rows: Array) -> Array:
-    with np.errstate(over="ignore", invalid="ignore"):
-        return np.require(rows, FLOAT32, ["C_CONTIGUOUS", "ALIGNED"])
+    def _without_padding(self, rows: Array, sizes: Array, lengths: Sequence[int] | Array) -> Array:
+        if len(lengths) != len(sizes) or (sizes < lengths).any():
+            raise RequestError(
+                "wrong_length",
+                f"lengths must have one value for each of the {len(sizes)} sequences, and none above its size",
+            )
+        runs = np.column_stack([lengths, sizes - lengths]).ravel()  # Real rows and padding take turns.
+        self._real = np.repeat(np.tile([True, False], len(sizes)), runs)
+        real_rows: Array = rows[self._real]
+        return real_rows

@@ -1,119 +1,145 @@
-"""The steps that every inference route shares, and the transform route."""
+"""The inference routes of /v1: `transform` and `neurons`."""
 
-import asyncio
-from collections.abc import Callable, Sequence
+from ..core.request import NO_ROWS, Reading, Request, Result
+from ..core.service import Service
+from ..core.ticket import Steps, Ticket
+from ..errors import RequestError, quoted
+from . import estimates
+from .codecs import (
+    JSON,
+    NPY,
+    RAW,
+    RAW_TYPES,
+    decode_json,
+    decode_npy,
+    decode_raw,
+    media_type_of,
+    npy_header,
+    npy_item_size,
+    raw_bytes,
+)
+from .compression import EXPECTED_RATIO, compression_of, inflate
+from .embeddings import Embeddings, Expected
+from .json_writing import LIST_BYTES, NUMBER_BYTES
+from .messages import Body, Head, Reply, result_headers
+from .options import NeuronOptions, Options, query_options
 
-import numpy as np
-
-from ..core.batch import Job
-from ..engine import Array, Program
-from ..errors import RequestError, quoted, too_large
-from ..transports.http.exchange import Exchange
-from .codecs import JSON, JSON_NUMBER_BYTES, RAW, Codec, codec_for
-from .embeddings import FLOAT32, Embeddings, Expected
-from .json_numbers import Body, parsing_bytes
-from .options import Options, parse_options
-
-# Work on more bytes than this leaves the loop, so that probes and small requests are answered meanwhile.
-LARGE = 1 << 20
-
-
-class Call:
-    """One request's use of one version of one model."""
-
-    __slots__ = ("exchange", "job", "model", "name", "options")
-
-    def __init__(self, exchange: Exchange, name: str, options: Options) -> None:
-        self.exchange, self.name, self.model = exchange, name, exchange.service.model(name)
-        exchange.model = name
-        self.obey(options)
-
-    def obey(self, options: Options) -> None:
-        self.options, exchange = options, self.exchange
-        if options.fingerprint is not None and options.fingerprint != self.model.manifest.fingerprint:
-            raise RequestError(
-                "wrong_fingerprint",
-                f"model {quoted(self.name)} has fingerprint {self.model.manifest.fingerprint}, "
-                f"not {quoted(options.fingerprint)}; it has been replaced",
-            )
-        if options.timeout:
-            exchange.deadline = min(exchange.deadline, exchange.started + options.timeout)
-
-    def program(self, layer: str | None, reads: bool = False) -> Program:
-        part, edit = self.options.part, self.options.edit
-        if not edit and not reads:
-            return self.model.program(self.name, layer, part)
-        program = self.model.hidden_layer(self.name, layer).neuron_programs[part, bool(edit), reads]
-        self.check_neurons([index for index, _ in edit or ()], program)
-        return program
-
-    def check_neurons(self, indices: Sequence[int], program: Program) -> None:
-        if max(indices, default=0) >= program.d_hidden:
-            raise RequestError(
-                "bad_option", f"there is no neuron {max(indices)}; this layer has 0 to {program.d_hidden - 1}"
-            )
-
-    async def read(self, program: Program) -> tuple[Embeddings, Codec]:
-        """The body of a /v1 request, and its encoding."""
-        exchange, options = self.exchange, self.options
-        codec = codec_for(exchange.headers.get(b"content-type", b""), options)
-        if codec is RAW and program.kind == "sequence" and options.lengths is None:
-            raise RequestError("bad_option", f"model {quoted(self.name)} mixes tokens, so raw bytes need lengths=...")
-        body, expected = await exchange.body(codec is JSON), Expected(self.name, program.d_in)
-        if len(body) <= LARGE:
-            return codec.decode(body, options, expected), codec
-        if codec is JSON:
-            exchange.hold(await asyncio.to_thread(parsing_bytes, body))
-        return await asyncio.to_thread(codec.decode, body, options, expected), codec
-
-    async def compute(
-        self, program: Program, embeddings: Embeddings, width: int, number_bytes: int, chosen: Array | None = None
-    ) -> Array:
-        """Runs the real rows. The reply will have `width` numbers for each token, of `number_bytes` each."""
-        exchange, sent = self.exchange, embeddings.rows
-        size, limit = len(sent) * width * number_bytes, exchange.service.settings.max_reply_bytes
-        if size > limit:
-            raise too_large("reply", size, "--max-reply-bytes", limit)
-        # The reply, and the float32 copies of input and output if the wire has another form.
-        exchange.hold(size + (sent.dtype is not FLOAT32) * 4 * sent.size + (number_bytes != 4) * 4 * len(sent) * width)
-        if sent.size <= LARGE:
-            rows, lengths = embeddings.unpack(self.options.lengths)
-        else:
-            rows, lengths = await asyncio.to_thread(embeddings.unpack, self.options.lengths)
-        if program.kind == "sequence":
-            self.model.check_lengths(self.name, lengths)
-        self.job = job = Job(program, rows, lengths if program.kind == "sequence" else None, exchange.deadline)
-        if not job.tokens:
-            return np.empty((0, width), FLOAT32)
-        if self.options.edit:
-            job.edit = self.options.edit
-        if chosen is not None:
-            job.chosen = chosen
-        await exchange.run(job)
-        return job.output
-
-    async def reply(
-        self, output: Array, encode: Callable[[Array], Sequence[Body]], headers: list[tuple[bytes, bytes]]
-    ) -> None:
-        chunks = encode(output) if output.nbytes <= LARGE else await asyncio.to_thread(encode, output)
-        job = self.job
-        queue = job.started - job.queued if job.tokens else 0.0
-        metrics = self.exchange.service.metrics
-        metrics.tokens[self.name] += job.tokens
-        metrics.queue_seconds.observe(queue)
-        headers.append((b"x-model-fingerprint", self.model.manifest.fingerprint.encode()))
-        headers.append(
-            (b"server-timing", b"queue;dur=%.3f, compute;dur=%.3f" % (queue * 1e3, job.compute_seconds * 1e3))
-        )
-        await self.exchange.reply(200, headers, chunks)
+_DEFAULT_TOP_K = 10
 
 
-async def transform(exchange: Exchange, model: str, layer: str | None = None) -> None:
-    call = Call(exchange, model, parse_options(Options, exchange.scope["query_string"]))
-    program = call.program(layer)
-    embeddings, codec = await call.read(program)
-    number_bytes = JSON_NUMBER_BYTES if codec is JSON else embeddings.dtype.itemsize
-    output = await call.compute(program, embeddings, program.d_out, number_bytes)
-    await call.reply(
-        output, lambda rows: codec.encode(embeddings.pack(rows), embeddings), [(b"content-type", codec.media_type)]
+def transform(service: Service, ticket: Ticket, head: Head, model: str, layer: str | None = None) -> "NativeCall":
+    return NativeCall(service, ticket, head, model, layer, query_options(Options, head.query, ticket), None)
+
+
+def neurons(service: Service, ticket: Ticket, head: Head, model: str, layer: str) -> "NativeCall":
+    options = query_options(NeuronOptions, head.query, ticket)
+    reading = Reading(options.neurons or (), options.top_k or _DEFAULT_TOP_K)
+    return NativeCall(service, ticket, head, model, layer, options, reading)
+
+
+class NativeCall:
+    __slots__ = (
+        *("_compression", "_expected", "_media_type", "_raw_type", "_request", "_service", "_ticket", "_width"),
+        "is_json",
     )
+
+    def __init__(
+        self,
+        service: Service,
+        ticket: Ticket,
+        head: Head,
+        model: str,
+        layer: str | None,
+        options: Options,
+        reading: Reading | None,
+    ) -> None:
+        self._service, self._ticket = service, ticket
+        self._request = Request(
+            model,
+            layer,
+            options.part,
+            NO_ROWS,
+            options.lengths,
+            options.edit or (),
+            reading,
+            options.fingerprint,
+            options.timeout,
+        )
+        program = service.prepare(ticket, self._request).program
+        self._expected = Expected(model, program.d_in)
+        self._width = reading.width(program.d_hidden) if reading else program.d_out  # of a row of the result
+        self._media_type = media_type = media_type_of(head.headers.get(b"content-type", b""))
+        self.is_json = media_type == JSON
+        self._raw_type = RAW_TYPES[options.dtype]
+        if media_type != RAW:
+            if options.dtype:
+                raise RequestError("bad_option", f"option dtype is only for {RAW.decode()}; leave it out")
+        elif program.kind == "sequence" and options.lengths is None:
+            raise RequestError("bad_option", f"model {quoted(model)} mixes tokens, so raw bytes need lengths=...")
+        self._compression = compression_of(head)
+
+    def expected_bytes(self, size: int, sample: bytes) -> int:
+        compressed = 0
+        if self._compression:
+            compressed, size, sample = size, size * EXPECTED_RATIO, b""
+        item_size = npy_item_size(sample) if self._media_type == NPY else self._raw_type.itemsize
+        if self._request.reading:
+            row_bytes = estimates.reading_row(self._width)
+        elif self.is_json:
+            row_bytes = estimates.json_row(self._width)
+        else:
+            row_bytes = estimates.binary_row(self._width, item_size)
+        if self.is_json:
+            return compressed + estimates.for_json(size, sample, self._expected.width, row_bytes)
+        return compressed + estimates.for_binary(size, item_size, self._expected.width, row_bytes)
+
+    def answer(self, body: Body) -> Steps[Reply]:
+        service, ticket, request = self._service, self._ticket, self._request
+        if self._compression:
+            body = yield from inflate(body, self._compression, self.is_json, service.settings, ticket)
+        if self._media_type == RAW:
+            embeddings = decode_raw(body, self._raw_type, self._expected)
+        elif self._media_type == NPY:
+            embeddings = decode_npy(body, self._expected)
+        else:
+            embeddings = yield from decode_json(body, self._expected, ticket)
+
+        text_bytes = self._text_bytes(embeddings) if self.is_json or request.reading else 0
+        service.check_reply_size(text_bytes or embeddings.tokens * self._width * embeddings.dtype.itemsize)
+        yield from embeddings.fill(request, ticket)
+        copied_bytes = embeddings.copied_bytes(self._width)
+        if text_bytes or copied_bytes:
+            ticket.hold(text_bytes + copied_bytes)
+        result = yield from service.infer(ticket, request)
+
+        if request.reading:
+            return Reply(200, result_headers(JSON, result), (yield from self._encode_reading(result, embeddings)))
+        rows = result.rows
+        if copied_bytes or not embeddings.tokens:
+            rows = yield from ticket.compute(copied_bytes, embeddings.pack, rows)
+        chunks: list[Body]
+        if self._media_type == RAW:
+            chunks = [raw_bytes(rows)]
+        elif self._media_type == NPY:
+            chunks = [npy_header((*embeddings.axes, self._width), rows.dtype.str), raw_bytes(rows)]
+        else:
+            chunks = [b'{"embeddings":']
+            yield from embeddings.write_json(rows, chunks)
+            chunks.append(b"}")
+        return Reply(200, result_headers(self._media_type, result), chunks)
+
+    def _text_bytes(self, embeddings: Embeddings) -> int:
+        """The most that the reply takes as JSON. A sequence counts as a number, since even an empty one is written."""
+        one_array = (embeddings.tokens * self._width + embeddings.sequences) * NUMBER_BYTES
+        # An index is shorter than a number, which leaves room for the brackets of a reading's rows.
+        return 2 * one_array if self._request.reading else one_array + embeddings.tokens * LIST_BYTES
+
+    def _encode_reading(self, result: Result, embeddings: Embeddings) -> Steps[list[Body]]:
+        assert result.neurons is not None
+        chunks: list[Body] = []
+        for opening, rows in ((b'{"indices":', result.neurons), (b',"values":', result.rows)):
+            chunks.append(opening)
+            padded = yield from self._ticket.compute(rows.nbytes, embeddings.with_padding, rows)
+            yield from embeddings.write_json(padded, chunks)
+        chunks.append(b"}")
+        return chunks

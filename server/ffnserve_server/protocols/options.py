@@ -16,15 +16,31 @@ from pydantic import (
     model_validator,
 )
 
+from ..core.ticket import Ticket
 from ..errors import RequestError, quoted
 from ..format.manifest import Part
 
-Count = Annotated[int, Field(ge=0, lt=1 << 31)]
-Commas = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+# A list in an option may have this many items. More would hold up the loop while they were checked.
+MAX_ITEMS = 1 << 17
+_MAX_OPTIONS = 32
+# Callers repeat themselves, and checking costs as much as a small request, so queries up to this length are cached.
+_SHORT_QUERY_BYTES = 512
+# As Python objects, options take about this many times the bytes of their text.
+_PARSED_FACTOR = 16
+
+
+def _split(text: str) -> list[str]:
+    if text.count(",") >= MAX_ITEMS:
+        raise ValueError(f"it has more than {MAX_ITEMS} items")
+    return text.split(",")
+
+
+def _items(value: object) -> object:
+    return _split(value) if isinstance(value, str) else value
 
 
 def _pairs(value: object) -> object:
-    return [item.split(":") for item in value.split(",")] if isinstance(value, str) else value
+    return (item.split(":", 2) for item in _split(value)) if isinstance(value, str) else value
 
 
 def _once_each(edit: tuple[tuple[int, float], ...]) -> tuple[tuple[int, float], ...]:
@@ -33,9 +49,12 @@ def _once_each(edit: tuple[tuple[int, float], ...]) -> tuple[tuple[int, float], 
     return edit
 
 
+Count = Annotated[int, Field(ge=0, lt=1 << 31)]
+# Only the first bad item is reported, so the rest are not looked at.
+Counts = Annotated[tuple[Count, ...], Field(fail_fast=True), BeforeValidator(_items)]
 Edit = Annotated[
     tuple[tuple[Count, Annotated[float, Field(gt=-3.4e38, lt=3.4e38)]], ...],
-    Field(min_length=1),
+    Field(min_length=1, fail_fast=True),
     BeforeValidator(_pairs),
     AfterValidator(_once_each),
     WithJsonSchema({"type": "string"}),
@@ -49,7 +68,7 @@ class Options(BaseModel):
     dtype: Literal["float32", "float16", "bfloat16"] | None = Field(
         None, description="The type of raw bytes; float32 unless given"
     )
-    lengths: Annotated[tuple[Count, ...], Commas] | None = Field(
+    lengths: Counts | None = Field(
         None, description="Packed rows are these sequences; in a padded rank-3 body, these are the real lengths"
     )
     edit: Edit | None = Field(
@@ -61,7 +80,7 @@ class Options(BaseModel):
 
 class NeuronOptions(Options):
     top_k: int | None = Field(None, ge=1, description="The largest by absolute value, descending; 10 unless given")
-    neurons: Annotated[tuple[Count, ...], Commas] | None = Field(None, description="These neurons, in place of top_k")
+    neurons: Counts | None = Field(None, description="These neurons, in place of top_k")
 
     @model_validator(mode="after")
     def _one_choice(self) -> Self:
@@ -89,10 +108,27 @@ def validated(kind: type[Kind], values: dict[str, object]) -> Kind:
         raise RequestError("bad_option", message) from None
 
 
-@lru_cache(maxsize=256)  # Callers repeat themselves, and validation costs as much as a small request.
-def parse_options(kind: type[Options], query: bytes) -> Options:
+def query_options(kind: type[Kind], query: bytes, ticket: Ticket) -> Kind:
+    if len(query) <= _SHORT_QUERY_BYTES:
+        options: Kind = _parse_short_query(kind, query)
+        return options
+    hold_parsed(len(query), ticket)
+    return _parse_query(kind, query)
+
+
+def hold_parsed(text_bytes: int, ticket: Ticket) -> None:
+    """Charges the budget for long options, which stay in memory for as long as their request does."""
+    if text_bytes > _SHORT_QUERY_BYTES:
+        ticket.hold(_PARSED_FACTOR * text_bytes)
+
+
+def _parse_query(kind: type[Kind], query: bytes) -> Kind:
     pairs = parse_qsl(query.decode("latin-1"), keep_blank_values=True)
     for name, count in Counter(name for name, _ in pairs).items():
         if count > 1:
             raise RequestError("bad_option", f"option {quoted(name)} is given {count} times; give it once")
-    return validated(kind, dict(pairs))
+    # With more than this many, some are unknown, and naming the first is enough.
+    return validated(kind, dict(pairs[:_MAX_OPTIONS]))
+
+
+_parse_short_query = lru_cache(maxsize=256)(_parse_query)

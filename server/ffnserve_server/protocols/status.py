@@ -2,9 +2,8 @@
 
 import orjson
 
-from ...errors import RequestError
-
-Headers = list[tuple[bytes, bytes]]
+from ..errors import RequestError
+from .messages import Headers, Reply
 
 STATUSES = {
     "undecodable": 400,
@@ -39,7 +38,7 @@ STATUSES = {
 _EXTRA_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")], 503: [(b"retry-after", b"1")]}
 
 
-def error_reply(error: RequestError) -> tuple[int, Headers, bytes]:
+def error_reply(error: RequestError, extra_headers: Headers | None = None) -> Reply:
     status = STATUSES[error.code]
-    headers = [(b"content-type", b"application/json"), *_EXTRA_HEADERS.get(status, [])]
-    return status, headers, orjson.dumps({"error": str(error), "code": error.code})
+    headers = [(b"content-type", b"application/json"), *_EXTRA_HEADERS.get(status, []), *(extra_headers or [])]
+    return Reply(status, headers, [orjson.dumps({"error": str(error), "code": error.code})])

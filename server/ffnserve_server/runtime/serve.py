@@ -3,9 +3,9 @@
 import logging
 import socket
 
-from ..core.service import Resolver, Service
-from ..core.settings import Settings
+from ..core.settings import Settings, warn_of_empty_variables
 from ..errors import LoadError
+from .lifecycle import Resolver
 from .logs import configure_logs
 from .supervisor import Supervisor
 from .worker import Worker
@@ -15,10 +15,11 @@ log = logging.getLogger("ffnserve")
 
 def serve(settings: Settings, resolve: Resolver) -> None:
     configure_logs(settings.log_format)
+    warn_of_empty_variables(settings)
     shares = settings.shares()
     with _listen(settings) as listener:
         if len(shares) == 1:
-            Worker(Service(shares[0], resolve)).serve_on(listener)
+            Worker(shares[0], resolve).serve_on(listener)
         else:
             Supervisor(settings, resolve, listener).run()
 

@@ -11,12 +11,12 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 
-from ..core.service import Resolver, Service
 from ..core.settings import Settings
 from ..errors import LoadError
+from .lifecycle import Resolver
 from .logs import configure_logs
 from .worker import Worker
-from .worker_status import Board
+from .worker_status import WorkerStatus
 
 log = logging.getLogger("ffnserve")
 
@@ -36,9 +36,8 @@ class Supervisor:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
         with tempfile.TemporaryDirectory(prefix="ffnserve-") as folder:
-            board = Board(Path(folder), len(self._shares))
             try:
-                self._watch(board)
+                self._watch(Path(folder))
             finally:
                 self._listener.close()
                 for process, _ in self._workers.values():
@@ -46,12 +45,15 @@ class Supervisor:
                 for process, _ in self._workers.values():
                     process.join()
 
-    def _watch(self, board: Board) -> None:
+    def _watch(self, folder: Path) -> None:
+        """The workers keep their status files in `folder`."""
+        status = WorkerStatus(folder, len(self._shares))
         for slot in range(len(self._shares)):
-            self._start(slot, board)
+            self._start(slot, folder)
         ready = False
         while not self._stopping:
-            if not ready and (ready := board.complete()):
+            if not ready and status.all_loaded():
+                ready = True
                 log.info("ready")
             for slot, (process, started) in self._workers.items():
                 if process.is_alive() or (ready and time.monotonic() < started + _RESTART_SECONDS) or self._stopping:
@@ -60,11 +62,12 @@ class Supervisor:
                 if not ready:
                     raise LoadError(f"worker {slot} did not start: {reason}")
                 log.error("replacing worker %d: %s", slot, reason)
-                self._start(slot, board)
+                self._start(slot, folder)
             time.sleep(0.1)
 
-    def _start(self, slot: int, board: Board) -> None:
-        arguments = (self._shares[slot], self._resolve, self._listener, board, slot, self._failures)
+    def _start(self, slot: int, folder: Path) -> None:
+        status = WorkerStatus(folder, len(self._shares), slot)
+        arguments = (self._shares[slot], self._resolve, self._listener, status, self._failures)
         process = _SPAWN.Process(target=_work, args=arguments, name=f"worker {slot}")
         process.start()
         self._workers[slot] = process, time.monotonic()
@@ -74,13 +77,12 @@ def _work(
     settings: Settings,
     resolve: Resolver,
     listener: socket.socket,
-    board: Board,
-    slot: int,
+    status: WorkerStatus,
     failures: "SimpleQueue[str]",
 ) -> None:
     configure_logs(settings.log_format)
     try:
-        Worker(Service(settings, resolve, board, slot)).serve_on(listener)
+        Worker(settings, resolve, status).serve_on(listener)
     except (ValueError, OSError, ImportError) as error:
         failures.put(str(error)[:2000])
         os._exit(1)  # A compute thread that is stuck in the device must not keep the process.

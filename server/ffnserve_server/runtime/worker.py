@@ -1,106 +1,110 @@
-"""One process that serves: uvicorn around one service."""
+"""One process that serves: a service and its listener, from loading to draining."""
 
 import asyncio
 import logging
 import multiprocessing
 import signal
 import socket
-import time
+from collections.abc import Callable
+from time import monotonic
 
-import uvicorn
+import uvloop
 
 from ..core.service import Service
+from ..core.settings import Settings
 from ..errors import LoadError
-from ..transports.http.app import create_app
-from ..transports.http.connection import IDLE_SECONDS, Connection
+from ..transports.http.listener import HttpListener
+from .allocator import tune_for_serving
+from .lifecycle import Resolver, drain, load, watch
+from .worker_status import WorkerStatus
 
 log = logging.getLogger("ffnserve")
 
+_POLL_SECONDS = 0.05
+_HOUSEKEEPING_SECONDS = 0.25
+# When the server stops, every request has its result within --timeout. A slow reader then gets this much longer.
+LAST_REPLY_SECONDS = 30
 
-class Worker(uvicorn.Server):
-    """Listens at once, so that liveness answers while the models load."""
 
-    def __init__(self, service: Service) -> None:
-        self.service, self.gateway = service, create_app(service)
+class Worker:
+    """It listens at once, so that liveness answers while the models load."""
+
+    def __init__(self, settings: Settings, resolve: Resolver, status: WorkerStatus | None = None) -> None:
+        """`settings` are this worker's share. It has a `status` if there are other workers beside it."""
+        self.service = Service(settings, status)
+        self.http = HttpListener(self.service)
+        self._resolve, self._status = resolve, status
         self.failure: Exception | None = None
-        config = uvicorn.Config(
-            self.gateway,
-            loop="uvloop",
-            http=Connection,
-            ws="none",
-            lifespan="off",
-            interface="asgi3",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            date_header=False,
-            timeout_keep_alive=IDLE_SECONDS,
-            root_path=service.settings.root_path,
-            ssl_certfile=service.settings.ssl_certfile,
-            ssl_keyfile=service.settings.ssl_keyfile,
-        )
-        try:
-            config.load()
-        except OSError as error:
-            raise LoadError(
-                f"--ssl-certfile and --ssl-keyfile must be a PEM certificate and its key: {error}"
-            ) from error
-        super().__init__(config)
+        self.stopping = False  # Any thread may set this.
+        self._must_not_drain = False
 
-    def serve_on(self, listener: socket.socket) -> None:
-        # uvicorn raises the signal again once it has drained. A stop that was asked for is a success.
+    def serve_on(self, listening: socket.socket) -> None:
+        """Runs in the main thread until a signal stops it, which is a success, or raises why it failed."""
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: setattr(self, "should_exit", True))
-        self.run([listener])
+            signal.signal(number, self._on_signal)
+        self.run(listening)
         if self.failure:
             raise self.failure
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._loading = asyncio.create_task(self._load())
-        self._housekeeping = asyncio.create_task(self._keep_house())
-        if self.service.board and self.service.board.complete():
-            # A replacement: the others are serving, so it must take no connection until it can too.
-            while not self._loading.done() and not self.should_exit:
-                await asyncio.sleep(0.05)
-        if not self.should_exit:
-            await super().startup(sockets)
+    def run(self, listening: socket.socket) -> None:
+        uvloop.run(self._serve(listening))
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # The port stays open meanwhile, so that probes and newcomers hear why they are turned away.
-        self.service.state = "draining"
-        self._loading.cancel()
-        accepted = set(self.gateway.watchdog.exchanges)
-        while accepted and not self.force_exit:
-            await asyncio.sleep(0.02)
-            accepted &= self.gateway.watchdog.exchanges
-        await super().shutdown(sockets)
-        self.service.stop()
+    async def _serve(self, listening: socket.socket) -> None:
+        loading = asyncio.create_task(self._load())
+        housekeeping = asyncio.create_task(self._keep_house())
+        if self._status and self._status.all_loaded():
+            # This worker replaces one that died. The others are serving, so it takes no connection until it can too.
+            await _until(lambda: self.service.state == "ready" or self.stopping)
+        if not self.stopping:
+            await self.http.start(listening)
+        await _until(lambda: self.stopping)
+
+        loading.cancel()
+        closing = asyncio.create_task(self._drain_and_close())
+        give_up = monotonic() + self.service.settings.timeout + LAST_REPLY_SECONDS
+        await _until(lambda: closing.done() or self._must_not_drain or monotonic() > give_up)
+        self.http.abort()
+        await closing
+        housekeeping.cancel()
+        self.service.close()
+
+    async def _drain_and_close(self) -> None:
+        # The port stays open while requests drain, so that probes and newcomers hear why they are turned away.
+        await drain(self.service)
+        await self.http.stop()
+
+    async def _load(self) -> None:
+        try:
+            await load(self.service, self._resolve, self._die)
+        except Exception as error:
+            self.failure, self.stopping = error, True
+            return
+        tune_for_serving()
+        if not self._status:
+            log.info("ready")
+        if self.service.settings.watch:
+            await watch(self.service)
 
     async def _keep_house(self) -> None:
         supervisor = multiprocessing.parent_process()
         while True:
-            await asyncio.sleep(0.25)
-            now = time.monotonic()
-            for connection in list(self.server_state.connections):
-                assert isinstance(connection, Connection)
-                connection.inspect(now, self.service.settings.timeout)
+            await asyncio.sleep(_HOUSEKEEPING_SECONDS)
+            self.http.review_connections()
+            self.service.publish_samples()
             if supervisor and not supervisor.is_alive():
-                self.should_exit = True
-            if self.service.state == "ready":
-                self.service.post()
+                self.stopping = True
 
-    async def _load(self) -> None:
-        try:
-            await self.service.start(self._die)
-        except Exception as error:
-            self.failure, self.should_exit = error, True
-            return
-        if not self.service.board:
-            log.info("ready")
-        self._watching = asyncio.create_task(self.service.watch())
+    def _on_signal(self, number: int, _frame: object) -> None:
+        if self.stopping and number == signal.SIGINT:  # Ctrl-C was pressed again.
+            self._must_not_drain = True
+        self.stopping = True
 
     def _die(self, reason: str) -> None:
         self.failure = LoadError(f"the worker stopped, because {reason}")
-        self.should_exit = self.force_exit = True
+        self.stopping = self._must_not_drain = True
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    """Signal handlers and other threads set plain flags, so these are polled."""
+    while not condition():
+        await asyncio.sleep(_POLL_SECONDS)

@@ -1,29 +1,42 @@
-"""How the workers of one server hear of each other: each keeps one small file up to date."""
+"""How the workers of one server hear of each other: each keeps one small file of its metrics up to date."""
 
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import orjson
 
+from ..core.metrics import Sample
 
-class Board:
-    """A worker first posts when it has loaded its models. Its replacement takes over its slot."""
 
-    def __init__(self, folder: Path, size: int) -> None:
-        self._paths = [folder / str(slot) for slot in range(size)]
-        self._complete = False  # Remembered, since a system may clear out old temporary files.
+class WorkerStatus:
+    """One worker's view of the files. A worker first writes its own when it has loaded its models."""
 
-    def post(self, slot: int, news: Any) -> None:
-        partial = self._paths[slot].with_suffix(".partial")
-        partial.write_bytes(orjson.dumps(news))
-        partial.replace(self._paths[slot])
+    def __init__(self, folder: Path, workers: int, slot: int = 0) -> None:
+        self.slot = slot
+        self._paths = [folder / str(number) for number in range(workers)]
+        self._all_loaded = False  # This is remembered, since a system may clear out old temporary files.
+        self._published: list[Sample] = []
 
-    def read(self, slot: int) -> Any:
-        return orjson.loads(self._paths[slot].read_bytes()) if self._paths[slot].exists() else None
+    def all_loaded(self) -> bool:
+        self._all_loaded = self._all_loaded or all(path.exists() for path in self._paths)
+        return self._all_loaded
 
-    def read_others(self, own: int) -> list[Any]:
-        return [news for slot in range(len(self._paths)) if slot != own and (news := self.read(slot))]
+    def inherited_samples(self) -> list[Sample]:
+        return _read(self._paths[self.slot])
 
-    def complete(self) -> bool:
-        self._complete = self._complete or all(path.exists() for path in self._paths)
-        return self._complete
+    def their_samples(self) -> list[Sample]:
+        return [sample for slot, path in enumerate(self._paths) if slot != self.slot for sample in _read(path)]
+
+    def publish(self, samples: list[Sample]) -> None:
+        if samples == self._published:
+            return
+        path = self._paths[self.slot]
+        partial = path.with_suffix(".partial")
+        with suppress(OSError):  # A full disk must not stop requests.
+            partial.write_bytes(orjson.dumps(samples))
+            partial.replace(path)
+            self._published = samples
+
+
+def _read(path: Path) -> list[Sample]:
+    return orjson.loads(path.read_bytes()) if path.exists() else []

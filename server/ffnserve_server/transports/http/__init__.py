@@ -1,1 +1,1 @@
-"""HTTP: the only layer that knows a route, an encoding or a status code."""
+"""HTTP: the connection, the routes, and the explorer."""

@@ -8,40 +8,42 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from ...core.service import Service
-from ...errors import RequestError, our_fault, quoted
-from ...protocols import native as inference
-from ...protocols import open_inference as v2_infer
+from ...errors import RequestError, quoted
+from ...protocols import native
+from ...protocols.open_inference import OpenInferenceCall
 from ...protocols.options import NeuronOptions, Options
-from . import monitoring, v2_metadata
-from . import neurons as inside
+from ...protocols.status import error_reply
+from . import monitoring, neurons, pages, v2_metadata
+from .asgi import as_responder
 from .dependencies import NO_OPTIONS, Current
-from .gateway import Gateway, LeanRoute
+from .gateway import Gateway, InferenceRoute
 from .openapi import FIRING, TENSOR, V2, V2_REPLY, document, operation, v1_example, v2_example
 from .schemas import Error, Failure, ModelInfo, ModelList
-from .status import error_reply
 
-LEAN_ROUTES = [
-    *(
-        LeanRoute(path, inference.transform, operation(summary, Options, TENSOR, TENSOR), v1_example)
-        for path, summary in (
-            ("/v1/models/{model}/layers/{layer}/transform", "Run one layer"),
-            ("/v1/models/{model}/transform", "Run a model's only layer, or a whole gMLP stack"),
-        )
+_V2_OPERATION = operation("Infer by the Open Inference Protocol", None, V2, V2_REPLY)
+INFERENCE_ROUTES = [
+    InferenceRoute(
+        "/v1/models/{model}/layers/{layer}/transform",
+        native.transform,
+        operation("Run one layer", Options, TENSOR, TENSOR),
+        v1_example,
     ),
-    LeanRoute(
+    InferenceRoute(
+        "/v1/models/{model}/transform",
+        native.transform,
+        operation("Run a model's only layer, or a whole gMLP stack", Options, TENSOR, TENSOR),
+        v1_example,
+    ),
+    InferenceRoute(
         "/v1/models/{model}/layers/{layer}/neurons",
-        inside.neurons,
+        native.neurons,
         operation("Each token's largest or chosen hidden activations", NeuronOptions, TENSOR, FIRING),
         v1_example,
     ),
-    *(
-        LeanRoute(
-            path, v2_infer.infer, operation("Infer by the Open Inference Protocol", None, V2, V2_REPLY), v2_example
-        )
-        for path in ("/v2/models/{model}/infer", "/v2/models/{model}/versions/{version}/infer")
-    ),
+    InferenceRoute("/v2/models/{model}/infer", OpenInferenceCall, _V2_OPERATION, v2_example),
+    InferenceRoute("/v2/models/{model}/versions/{version}/infer", OpenInferenceCall, _V2_OPERATION, v2_example),
 ]
-PUBLIC = {*monitoring.PROBES, *inside.PAGES, "/docs", "/openapi.json"}
+PUBLIC = {*monitoring.PROBES, *pages.PAGES, "/docs", "/openapi.json"}
 
 v1 = APIRouter(prefix="/v1", tags=["models"], dependencies=[NO_OPTIONS])
 
@@ -81,13 +83,12 @@ async def _refuse(request: Request, error: Exception) -> Response:
     elif isinstance(error, RequestValidationError):
         first = error.errors()[0]
         error = RequestError("bad_option", f"{first['loc'][-1]} is {quoted(first['input'])}: {first['msg']}")
-    elif not isinstance(error, RequestError):
-        error = our_fault()
-    status, headers, body = error_reply(error)
+    assert isinstance(error, RequestError)
+    status, headers, (body,) = error_reply(error)
     return Response(body, status, {name.decode(): value.decode() for name, value in headers} | extra)
 
 
-def create_app(service: Service) -> Gateway:
+def create_gateway(service: Service) -> Gateway:
     errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": Error}, "5XX": {"model": Error}}
     app = FastAPI(
         title="ffnserve",
@@ -96,10 +97,10 @@ def create_app(service: Service) -> Gateway:
         redoc_url=None,
         redirect_slashes=False,
         responses=errors,
-        exception_handlers=dict.fromkeys((RequestError, HTTPException, RequestValidationError, Exception), _refuse),
+        exception_handlers=dict.fromkeys((RequestError, HTTPException, RequestValidationError), _refuse),
     )
     app.state.service = service
-    for router in (v1, inside.router, v2_metadata.router, monitoring.router):
+    for router in (v1, neurons.router, pages.router, v2_metadata.router, monitoring.router):
         app.include_router(router)
-    app.openapi = lambda: document(app, LEAN_ROUTES, service)  # type: ignore[method-assign]
-    return Gateway(service, LEAN_ROUTES, app, PUBLIC)
+    app.openapi = lambda: document(app, INFERENCE_ROUTES, service)  # type: ignore[method-assign]
+    return Gateway(service, INFERENCE_ROUTES, as_responder(app, service.settings.root_path), PUBLIC)

@@ -1,94 +1,312 @@
-"""uvicorn's HTTP/1.1 connection, with fewer copies of a body, and an end to peers that stall."""
+"""One HTTP/1.1 connection. The usual request goes from the parser to the core, and back in one write, with no task.
+
+Requests are answered one at a time. While one is in hand, the connection reads only to learn whether its caller has
+gone. If more bytes come, it keeps them unparsed and stops reading, so pipelining takes no more memory than one read.
+"""
 
 import asyncio
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, cast
+from urllib.parse import unquote
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+import httptools
 
-from ...errors import RequestError
-from ...protocols.json_numbers import Body
-from .exchange import WHOLE_REPLY
-from .status import Headers, error_reply
+from ...errors import RequestError, overloaded, quoted
+from ...protocols.messages import Head, Reply
+from ...protocols.status import error_reply
+from .exchange import Exchange, request_id
+from .gateway import CACHED_URL_BYTES, Gateway
+from .parser import Message, RequestParser
+from .writer import Writer
 
-# Longer than the 60 s of common load balancers, so that they close an idle connection first.
+# This is longer than the 60 s of common load balancers, so that they close an idle connection first.
 IDLE_SECONDS = 75
 STALL_SECONDS = 30
-_MAX_HEAD_BYTES = 1 << 20
-_PAUSE_BYTES = 1 << 16
+MAX_HEAD_BYTES = 1 << 20
+# Any connection may have a head of this size, which has room for the longest URL. Only a few may have a larger one.
+_USUAL_HEAD_BYTES, _MAX_LARGE_HEADS = 80 << 10, 16
+_READ_BYTES = 1 << 16
+# The parser cannot be stopped between two requests, so it gets this much at a time unless a body's length is known.
+_FEED_BYTES = 1 << 12
 
 
-class Connection(HttpToolsProtocol):
-    _reads = _head_bytes = 0
-    # What the last inspection saw, and since when.
-    _phase: tuple[object, ...] = ()
-    _progress: tuple[int, int] | None = None
-    _phase_began = _progressed = 0.0
+@dataclass
+class Shared:
+    """What the connections of one listener have in common."""
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.app_state = {WHOLE_REPLY: self._reply}  # Each request's scope gets a copy.
+    gateway: Gateway
+    # Each read is used up or copied before the next, so one buffer serves all.
+    read_buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(_READ_BYTES)))
+    large_heads: set["Connection"] = field(default_factory=set)
 
-    def data_received(self, data: bytes) -> None:
+
+class Connection(asyncio.BufferedProtocol):
+    """uvicorn makes one for each socket, keeps it in `server_state.connections`, and calls `shutdown` when it stops."""
+
+    def __init__(self, shared: Shared, server_state: Any, **_: object) -> None:
+        self._shared, self._gateway, self._read_buffer = shared, shared.gateway, shared.read_buffer
+        self._connections: set[Connection] = server_state.connections
+        self._parser = RequestParser()
+        self._messages = self._parser.messages  # The first is in hand. Any others were pipelined behind it.
+        self._unparsed = b""
+        self._failure: RequestError | None = None  # The bytes after the last whole message were refused for this.
+        # These describe the message in hand.
+        self._exchange: Exchange | None = None
+        self._request_id = b""
+        self._replied = self._delivered = False
+        self._bypassing = False  # The rest of its body has a known length, and is read without the parser.
+        self._in_place = False  # The read in progress goes straight into the exchange's memory.
+        self._advancing = self._paused = self._stopping = self._finished = False
+        # `review` compares these with what it saw last.
+        self._reads = self._answers = 0
+        self._may_have_unsent = False
+        self._phase: tuple[int, bool] | None = None
+        self._progress: tuple[int, int] | None = None
+        self._phase_began = self._progressed = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._writer = Writer(self._transport)
+        self._connections.add(self)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._connections.discard(self)
+        self._shared.large_heads.discard(self)
+        self._give_up()
+        self._parser.close()
+
+    def eof_received(self) -> None:
+        """A caller that closes its own side cannot be told from one that has gone, so it counts as gone."""
+        self._give_up()
+        if self._writer.blocked:
+            self._transport.abort()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        if not self._bypassing:
+            return self._read_buffer
+        room = self._exchange.room() if self._exchange and not self._replied else None
+        self._in_place = room is not None
+        return (self._read_buffer if room is None else room)[: self._messages[0].missing]
+
+    def buffer_updated(self, nbytes: int) -> None:
         self._reads += 1
-        self._head_bytes += len(data)
-        if self._head_bytes > _MAX_HEAD_BYTES:
-            return self.send_400_response("its headers are too large")
-        super().data_received(data)
-
-    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        # uvicorn keeps a set of tasks, at the cost of a callback each. Shutting down waits for connections anyway.
-        self._task = self.loop.create_task(cycle.run_asgi(app))
-
-    def on_body(self, body: bytes) -> None:
-        # uvicorn copies each piece into a bytearray and out again. A lone piece can pass as it is.
-        self._head_bytes, cycle = 0, self.cycle
-        if cycle.response_complete:
+        if self._finished:
             return
-        if not cycle.body:
-            cycle.body = body  # type: ignore[assignment]
+        if self._bypassing:
+            self._read_past_parser(nbytes)
+        elif self._unparsed or self._failure or (self._messages and self._messages[0].complete):
+            self._keep_for_later(self._read_buffer[:nbytes])
         else:
-            if not isinstance(cycle.body, bytearray):
-                cycle.body = bytearray(cycle.body)
-            cycle.body += body
-        if len(cycle.body) > _PAUSE_BYTES:
-            self.flow.pause_reading()
-        cycle.message_event.set()
+            self._parse(self._read_buffer[:nbytes])
+            self._advance()
 
-    def on_response_complete(self) -> None:
-        self._head_bytes = 0
-        if self.pipeline:
-            super().on_response_complete()
-        elif self.flow.read_paused and not self.transport.is_closing():
-            self.flow.resume_reading()  # uvicorn would also set a timer for each request; `inspect` needs none.
+    def pause_writing(self) -> None:
+        self._writer.blocked = True
 
-    def send_400_response(self, msg: str) -> None:
-        status, _, body = error_reply(RequestError("undecodable", f"the request is not valid HTTP: {msg}"))
-        head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
-        self.transport.write(STATUS_LINE[status] + head + body)
-        self.transport.close()
+    def resume_writing(self) -> None:
+        self._writer.blocked = False
+        if self._replied and not self._delivered and not self._finished and self._writer.flush():
+            self._after_delivery()
 
-    def inspect(self, now: float, timeout: float) -> None:
+    def shutdown(self) -> None:
+        """Closes once the request in hand, if there is one, has its reply."""
+        self._stopping = True
+        if self._exchange is None or self._delivered:
+            self._close()
+
+    def abort(self) -> None:
+        self._give_up()
+        self._transport.abort()
+
+    def review(self, now: float, timeout: float) -> None:
         """Drops a peer that sends no request, stops sending its body, or does not take its reply."""
-        cycle, unsent = self.cycle, self.transport.get_write_buffer_size()
-        active = cycle is not None and not cycle.response_complete
-        if self._phase != (cycle, active):
-            self._phase, self._phase_began, self._progress = (cycle, active), now, None
-        if self._progress != (self._reads, unsent):
-            self._progress, self._progressed = (self._reads, unsent), now
-        if unsent or (active and cycle.more_body):
-            overdue = now - self._progressed > min(STALL_SECONDS, timeout) or now - self._phase_began > 2 * timeout
+        unsent = self._writer.unsent_bytes() if self._may_have_unsent else 0
+        self._may_have_unsent = bool(unsent)
+        in_hand = self._exchange is not None and not self._delivered
+        if (self._answers, in_hand) != self._phase:
+            self._phase, self._phase_began, self._progress = (self._answers, in_hand), now, None
+        # While a reply waits, only taking it is progress. Sending us more is not.
+        progress = (0, unsent) if unsent else (self._reads, 0)
+        if progress != self._progress:
+            self._progress, self._progressed = progress, now
+        stalled = now - self._progressed > STALL_SECONDS
+        if unsent:
+            overdue, self._phase_began = stalled, now
+        elif in_hand:
+            overdue = not self._messages[0].complete and (stalled or now - self._phase_began > timeout + STALL_SECONDS)
         else:
-            overdue = not active and now - self._phase_began > IDLE_SECONDS
+            overdue = self._finished or now - self._phase_began > IDLE_SECONDS
         if overdue:
-            self.transport.abort()
+            self.abort()
 
-    def _reply(self, scope: object, status: int, headers: Headers, chunks: Sequence[Body]) -> bool:
-        """ASGI takes two messages and two system calls for this, and checks each header with regular expressions."""
-        cycle = self.cycle
-        if cycle.scope is not scope or cycle.disconnected or self.flow.write_paused or not cycle.keep_alive:
-            return False
-        cycle.response_started = cycle.response_complete = True
-        self.transport.write(b"\r\n".join([STATUS_LINE[status][:-2], *map(b": ".join, headers), b"", b"".join(chunks)]))
-        self.on_response_complete()
-        return True
+    def _parse(self, data: memoryview) -> None:
+        """Feeds the parser until the first message is complete, and keeps the rest."""
+        parser, messages = self._parser, self._messages
+        try:
+            while data and not (messages and messages[0].complete):
+                size = (messages and messages[0].missing) or _FEED_BYTES
+                if len(data) <= size:
+                    parser.feed(data)
+                    break
+                parser.feed(data[:size])
+                data = data[size:]
+            else:
+                if data:
+                    self._keep_for_later(data)
+        except httptools.HttpParserError as error:
+            self._failure = _not_http(str(error))
+        if parser.head_bytes > _USUAL_HEAD_BYTES:
+            self._check_large_head()
+
+    def _check_large_head(self) -> None:
+        large_heads = self._shared.large_heads
+        if self._parser.head_bytes > MAX_HEAD_BYTES:
+            self._failure = _not_http("its headers are too large")
+        elif self in large_heads or len(large_heads) < _MAX_LARGE_HEADS:
+            large_heads.add(self)
+        else:
+            self._failure = overloaded()
+
+    def _keep_for_later(self, data: memoryview) -> None:
+        self._unparsed += data
+        self._paused = True
+        self._transport.pause_reading()
+
+    def _advance(self) -> None:
+        """Gives the first message, or what has come of it, to its exchange."""
+        message = self._messages[0] if self._messages else None
+        if self._failure and not (message and message.complete):
+            return self._refuse_and_close(self._failure)
+        if message is None:
+            return
+        self._advancing = True  # A reply may come from within these calls. Moving on from it waits until they are over.
+        try:
+            exchange = self._exchange or self._open(message)
+        except RequestError as error:
+            return self._refuse_and_close(error)
+        chunks, message.chunks = message.chunks, []
+        if not self._replied:
+            if message.complete:
+                exchange.finish(b"".join(chunks))
+            elif chunks:
+                exchange.receive(b"".join(chunks))
+        if message.missing:
+            self._bypassing = True
+            self._parser.restart()
+        self._advancing = False
+        if self._delivered and message.complete:
+            self._move_on()
+
+    def _open(self, message: Message) -> Exchange:
+        url, headers = message.url, message.headers
+        path, query = _split_short_url(url) if len(url) <= CACHED_URL_BYTES else _split_url(url)
+        if b"transfer-encoding" in headers and headers[b"transfer-encoding"].strip().lower() != b"chunked":
+            shown = quoted(headers[b"transfer-encoding"].decode("latin-1"))
+            raise RequestError("unsupported_encoding", f"Transfer-Encoding is {shown}; use chunked or none")
+        self._request_id = request_id(headers)
+        self._exchange = self._gateway.open(Head(message.method, path, query, headers), self._request_id, self._send)
+        if self._delivered:
+            self._exchange.close(delivered=True)
+        elif not message.complete and not self._replied and _awaits_permission(message):
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        return self._exchange
+
+    def _read_past_parser(self, size: int) -> None:
+        message, exchange = self._messages[0], self._exchange
+        assert exchange is not None
+        if self._in_place:
+            exchange.filled(size)
+        elif not self._replied:
+            exchange.receive(self._read_buffer[:size])
+        if self._finished:
+            return
+        message.missing -= size
+        if not message.missing:
+            message.complete, self._bypassing = True, False
+            self._advance()
+
+    def _send(self, reply: Reply) -> None:
+        """The body may still be coming. It is then read and dropped, as many clients write it all before they read."""
+        message = self._messages[0]
+        if self._stopping or (not message.complete and _awaits_permission(message)):
+            message.keep_alive = False  # A caller that was not told to continue may or may not send its body.
+        self._replied = self._may_have_unsent = True
+        if self._writer.send(reply, self._request_id, message.keep_alive, message.method != b"HEAD"):
+            self._after_delivery()
+
+    def _after_delivery(self) -> None:
+        self._delivered = True
+        self._answers += 1
+        if self._exchange:
+            self._exchange.close(delivered=True)
+        if self._stopping:
+            self._close()
+        elif self._messages[0].complete and not self._advancing:
+            self._move_on()
+
+    def _move_on(self) -> None:
+        """Ends the message in hand, which has been both read and answered."""
+        if self._finished or not self._messages.popleft().keep_alive:
+            return self._close()
+        self._exchange, self._replied, self._delivered = None, False, False
+        if self._shared.large_heads:
+            self._shared.large_heads.discard(self)
+        if self._messages or self._paused or self._failure:
+            # Other connections have their turn between two pipelined requests.
+            asyncio.get_running_loop().call_soon(self._take_up_pipelined)
+
+    def _take_up_pipelined(self) -> None:
+        if self._finished or (self._exchange and not self._paused):
+            return
+        if self._unparsed and not self._failure and not (self._messages and self._messages[0].complete):
+            data, self._unparsed = self._unparsed, b""
+            self._parse(memoryview(data))
+        if self._paused and not self._unparsed:
+            self._paused = False
+            self._transport.resume_reading()
+        if self._exchange is None:
+            self._advance()
+
+    def _refuse_and_close(self, error: RequestError) -> None:
+        """For bytes that cannot be read as a request. Nothing after them can be trusted either."""
+        if not self._replied:
+            self._may_have_unsent = True
+            self._writer.send(error_reply(error), request_id({}), keep_alive=False, with_body=True)
+        self._close()
+
+    def _close(self) -> None:
+        self._give_up()
+        # Closing TLS has a time limit of its own, so a slow reader's connection is left for `review` to close.
+        if not (self._may_have_unsent and self._transport.get_extra_info("sslcontext")) or (
+            self._writer.unsent_bytes() <= _READ_BYTES
+        ):
+            self._transport.close()
+
+    def _give_up(self) -> None:
+        """Drops all that is in hand. Nothing more is read or answered."""
+        self._finished, self._bypassing, self._unparsed = True, False, b""
+        self._writer.discard()
+        if self._exchange:
+            self._exchange.close(delivered=self._delivered)
+            self._exchange = None
+
+
+def _split_url(url: bytes) -> tuple[str, bytes]:
+    """Its decoded path, and its query."""
+    try:
+        parts = httptools.parse_url(url)
+    except httptools.HttpParserInvalidURLError:
+        raise _not_http("its URL is malformed, or longer than 64 KiB") from None
+    return unquote((parts.path or b"/").decode(errors="replace")), parts.query or b""
+
+
+_split_short_url = lru_cache(maxsize=1024)(_split_url)
+
+
+def _awaits_permission(message: Message) -> bool:
+    return message.headers.get(b"expect", b"").lower() == b"100-continue"
+
+
+def _not_http(reason: str) -> RequestError:
+    return RequestError("undecodable", f"the request is not valid HTTP: {reason}")

@@ -1,180 +1,177 @@
-"""One request and its reply over ASGI, within the limits on size, memory and time."""
+"""One request and its reply. A connection drives an exchange, and so does the ASGI application."""
 
 import asyncio
 import itertools
+import logging
 import re
 import secrets
-from collections.abc import Sequence
-from contextlib import suppress
-from time import monotonic
+from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 import numpy as np
-from starlette.types import Message, Receive, Scope, Send
 
-from ...core.batch import Job
 from ...core.service import Service
-from ...errors import RequestError, too_large, too_late
-from ...protocols.json_numbers import Body
-from .inflate import compression, inflated
-from .status import Headers, error_reply
+from ...errors import RequestError, our_fault, too_large
+from ...protocols.messages import Body, Call, Head, Reply
+from ...protocols.status import error_reply
 
-# In the state of a scope from our own connections: a function that sends a small reply in one write, or returns False.
-WHOLE_REPLY = "ffnserve.whole_reply"
-TICK_SECONDS = 0.05
-_DRAIN_SECONDS = 5
-_SMALL_REPLY = 1 << 16
-# Up to this, a body is received in the memory that the device reads fastest. Pinning more would stall the loop.
-_MAX_DEVICE_BODY = 1 << 25
+log = logging.getLogger("ffnserve")
+
+# It is called at most once, perhaps before the body has come.
+Send = Callable[[Reply], None]
+# It answers a request that is not for inference, given its head and the start of its body.
+Responder = Callable[[Head, bytes], Awaitable[Reply]]
+
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
 _PROCESS_ID, _numbers = secrets.token_hex(6).encode(), itertools.count(1)
+_SAMPLE_BYTES = 1 << 12
+# No route but those for inference has a use for more of a body than this.
+_OTHER_BODY_BYTES = 1 << 14
 
 
-class CallerLeftError(Exception):
-    """Nobody is there to answer."""
+def request_id(headers: dict[bytes, bytes]) -> bytes:
+    """The caller's own, if it is fit for a header and a log."""
+    given = headers.get(b"x-request-id")
+    return given if given and _USABLE_ID.fullmatch(given) else b"%b-%d" % (_PROCESS_ID, next(_numbers))
 
 
-class Exchange:
-    __slots__ = (
-        *("_held", "_listener", "_queued", "_receive", "_send", "_task", "_unread"),
-        *("deadline", "headers", "id", "interruption", "model", "replying", "scope", "service", "started"),
-    )
+class Exchange(Protocol):
+    """Once it has sent its reply, it gets no more of the body."""
 
-    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
-        self.service, self.scope, self._receive, self._send = service, scope, receive, send
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        given = self.headers.get(b"x-request-id")
-        self.id = given if given and _USABLE_ID.fullmatch(given) else b"%b-%d" % (_PROCESS_ID, next(_numbers))
-        self.model = ""  # once it is known to be a loaded one
-        self.started = monotonic()
-        self.deadline = self.started + service.settings.timeout
-        self.interruption: Exception | None = None
-        self.replying = self._queued = False
-        self._task = asyncio.current_task()
-        self._listener: asyncio.Task[None] | None = None
-        self._unread, self._held = True, 0
+    def receive(self, chunk: Body) -> None:
+        """Takes some of the body. More will follow."""
 
-    def hold(self, size: int) -> None:
-        """Takes bytes from the budget until this exchange is over."""
-        budget = self.service.budget
-        if budget.used + size > budget.limit:
-            raise budget.refusal(size, self._held)
-        budget.used += size
-        self._held += size
+    def room(self) -> memoryview | None:
+        """The place for the body's next bytes, if they can be read straight into it. Then call `filled`."""
 
-    def close(self) -> None:
-        self.service.budget.used -= self._held
-        if self._listener:
-            self._listener.cancel()
+    def filled(self, size: int) -> None: ...
 
-    async def body(self, is_json: bool, inflate: bool = True) -> Body:
-        settings, budget = self.service.settings, self.service.budget
-        limit, flag = settings.max_body_bytes, "--max-body-bytes"
-        if is_json and settings.max_json_bytes < limit:
-            limit, flag = settings.max_json_bytes, "--max-json-bytes"
-        encoding = self.headers.get(b"content-encoding")
-        window_bits = encoding and compression(encoding)
-        declared = int(self.headers.get(b"content-length", 0))
-        if declared > limit:
-            raise too_large("body", declared, flag, limit)
-        # Bytes are charged as they arrive, so that a stalled upload holds only what it has sent.
-        if budget.used + declared > budget.limit:
-            raise budget.refusal(declared, 0)
-        chunk = await self._next_chunk()
-        whole = not self._unread and len(chunk) <= limit
-        body = chunk if whole else await self._rest(chunk, declared, is_json, limit, flag)
-        if not window_bits or not inflate:
-            return body
-        if not is_json or settings.max_inflated_bytes < settings.max_json_bytes:
-            return await self._inflate(body, window_bits, settings.max_inflated_bytes, "--max-inflated-bytes")
-        return await self._inflate(body, window_bits, settings.max_json_bytes, "--max-json-bytes")
+    def finish(self, chunk: Body) -> None:
+        """Takes the end of the body, which may be all of it or nothing."""
 
-    async def _rest(self, chunk: bytes, declared: int, is_json: bool, limit: int, flag: str) -> Body:
-        buffer, size = self._buffer(declared, is_json) if declared else bytearray(), 0
-        while True:
-            if size + len(chunk) > limit:
-                raise too_large("body", size + len(chunk), flag, limit)
-            buffer[size : size + len(chunk)] = chunk
-            size += len(chunk)
-            if not self._unread:
-                return memoryview(buffer)[:size]
-            chunk = await self._next_chunk()
+    def close(self, delivered: bool) -> None:
+        """Ends it, when the reply has left or the caller has."""
 
-    async def _inflate(self, body: Body, window_bits: int, limit: int, flag: str) -> Body:
-        buffer = bytearray()
-        for piece in inflated(body, window_bits):
-            if len(buffer) + len(piece) > limit:
-                raise too_large("inflated body", len(buffer) + len(piece), flag, limit)
-            self.hold(len(piece))
-            buffer += piece
-            await asyncio.sleep(0)
-        return memoryview(buffer)
 
-    def _buffer(self, size: int, is_json: bool) -> memoryview:
-        if is_json or size > _MAX_DEVICE_BODY:
-            return np.empty(size, np.uint8).data  # The system supplies these pages only as they are written.
-        return self.service.device.buffer((-(-size // 4),)).view(np.uint8)[:size].data
+class InferenceExchange:
+    """It gathers the body within the limits, and has the ticket run the route's call on it."""
 
-    async def _next_chunk(self) -> bytes:
-        message = await self._receive()
-        if message["type"] != "http.request":
-            raise CallerLeftError
-        self._unread = message.get("more_body", False)
-        chunk: bytes = message.get("body", b"")
-        self.hold(len(chunk))
-        return chunk
+    __slots__ = ("_buffer", "_call", "_declared", "_sample", "_send", "_service", "_size", "ticket")
 
-    def run(self, job: Job) -> asyncio.Future[None]:
-        self._queued = True
-        return self.service.dispatcher.submit(job)
+    def __init__(self, service: Service, request_id: bytes, send: Send) -> None:
+        self._service = service
+        self._send: Send | None = send
+        self.ticket = service.admit(request_id, self._reply)
+        self._buffer: memoryview | bytearray | None = None
+        self._size = 0
 
-    async def reply(self, status: int, headers: Headers, chunks: Sequence[Body]) -> None:
-        self.replying = True
-        size, send = sum(map(len, chunks)), self._send
-        headers += (b"content-length", b"%d" % size), (b"x-request-id", self.id)
-        whole = size <= _SMALL_REPLY and not self._unread and self.scope.get("state", {}).get(WHOLE_REPLY)
-        if whole and whole(self.scope, status, headers, chunks):
-            return
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        for chunk in chunks:
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        if self._unread:
-            await self.drain()
-        # This waits until the socket has taken the rest, so a slow reader's reply stays on the budget.
-        await send({"type": "http.response.body"})
+    def begin(self, call: Call, head: Head) -> None:
+        self._call = call
+        self._declared = int(head.headers.get(b"content-length", 0))  # A chunked body declares none.
+        self._check_size(self._declared)
+        self.ticket.check_room(self._declared)
 
-    async def send_with_id(self, message: Message) -> None:
-        """For the replies that FastAPI makes."""
-        if message["type"] == "http.response.start":
-            message["headers"] = [*message["headers"], (b"x-request-id", self.id)]
-        await self._send(message)
+    def receive(self, chunk: Body) -> None:
+        try:
+            self._append(chunk)
+        except Exception as error:
+            self.ticket.fail(error)
 
-    async def refuse(self, error: RequestError) -> None:
-        status, headers, body = error_reply(error)
-        await self.reply(status, headers, (body,))
+    def room(self) -> memoryview | None:
+        return self._buffer[self._size :] if isinstance(self._buffer, memoryview) else None
 
-    async def drain(self) -> None:
-        """Many clients write their whole body before they read. Closing on them would hide the reply."""
-        self.service.budget.used -= self._held
-        self._held = 0
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_DRAIN_SECONDS):
-                while (await self._receive()).get("more_body"):
-                    pass
+    def filled(self, size: int) -> None:
+        try:
+            self.ticket.hold(size)
+            self._size += size
+        except RequestError as error:
+            self.ticket.fail(error)
 
-    def inspect(self, now: float) -> None:
-        if self.replying or self.interruption:
-            return
-        if now > self.deadline:
-            self._interrupt(too_late())
-        elif self._queued and not self._listener and now - self.started > TICK_SECONDS:
-            self._listener = asyncio.create_task(self._listen())
+    def finish(self, chunk: Body) -> None:
+        try:
+            if self._buffer is None:  # The usual request comes whole, and needs no copy.
+                if len(chunk) != self._declared:
+                    self._check_size(len(chunk))
+                self.ticket.hold(len(chunk))
+                body = chunk
+            else:
+                self._append(chunk)
+                body, self._buffer = memoryview(self._buffer)[: self._size], None
+        except Exception as error:
+            return self.ticket.fail(error)
+        self.ticket.run(self._call.answer(body))
 
-    async def _listen(self) -> None:
-        await self._receive()  # After the body, the only message left is that the caller has gone.
-        if not self.replying and not self.interruption:
-            self._interrupt(CallerLeftError())
+    def close(self, delivered: bool) -> None:
+        self._send = None
+        self.ticket.close("ok" if delivered else "disconnected")
 
-    def _interrupt(self, reason: Exception) -> None:
-        assert self._task is not None
-        self.interruption = reason
-        self._task.cancel()
+    def _append(self, chunk: Body) -> None:
+        """Bytes are charged as they arrive, so an upload that stalls holds only what it has sent."""
+        end = self._size + len(chunk)
+        if self._buffer is None:
+            self._sample = bytes(chunk[:_SAMPLE_BYTES])
+            self._buffer = self._reserve_whole_body() if self._declared else bytearray()
+        if not self._declared:
+            self._check_size(end)
+            self.ticket.reserve(self._call.expected_bytes(end, self._sample))
+        self.ticket.hold(len(chunk))
+        self._buffer[self._size : end] = chunk
+        self._size = end
+
+    def _reserve_whole_body(self) -> memoryview:
+        self.ticket.reserve(self._call.expected_bytes(self._declared, self._sample))
+        # The system supplies these pages only as they are written.
+        return np.empty(self._declared, np.uint8).data if self._call.is_json else self._service.buffer(self._declared)
+
+    def _check_size(self, size: int) -> None:
+        settings = self._service.settings
+        if self._call.is_json and size > settings.max_json_bytes and settings.max_json_bytes < settings.max_body_bytes:
+            raise too_large("body", size, "--max-json-bytes", settings.max_json_bytes)
+        if size > settings.max_body_bytes:
+            raise too_large("body", size, "--max-body-bytes", settings.max_body_bytes)
+
+    def _reply(self, outcome: Reply | RequestError) -> None:
+        self._buffer = None
+        if isinstance(outcome, RequestError):
+            outcome = error_reply(outcome, [(b"allow", b"POST")] if outcome.code == "wrong_method" else None)
+        if self._send:
+            self._send(outcome)
+
+
+class OtherExchange:
+    """A request for any route but those of inference. It takes no ticket, so probes answer when the server is full."""
+
+    def __init__(self, respond: Responder, head: Head, request_id: bytes, send: Send) -> None:
+        self._respond, self._head, self._id, self._send = respond, head, request_id, send
+        self._body = b""
+        self._task: asyncio.Task[None] | None = None
+
+    def receive(self, chunk: Body) -> None:
+        self._body += chunk[: _OTHER_BODY_BYTES - len(self._body)]
+        if len(self._body) == _OTHER_BODY_BYTES:
+            self.finish(b"")
+
+    def room(self) -> None:
+        return None
+
+    def filled(self, size: int) -> None:
+        raise AssertionError("it offers no room")
+
+    def finish(self, chunk: Body) -> None:
+        if self._task is None:
+            self._body += chunk[: _OTHER_BODY_BYTES - len(self._body)]
+            self._task = asyncio.create_task(self._answer())
+
+    def close(self, delivered: bool) -> None:
+        if self._task and not delivered:
+            self._task.cancel()
+
+    async def _answer(self) -> None:
+        try:
+            reply = await self._respond(self._head, self._body)
+        except RequestError as error:
+            reply = error_reply(error)
+        except Exception:
+            log.exception("request %s failed", self._id.decode(), extra={"request_id": self._id.decode()})
+            reply = error_reply(our_fault())
+        self._send(reply)

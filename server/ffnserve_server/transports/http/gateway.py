@@ -1,109 +1,89 @@
-"""The front door. Inference requests go straight to their handlers; FastAPI answers everything else.
+"""The front door. It checks the key, and sends inference straight to its protocol and all else to FastAPI.
 
 FastAPI's middleware and dependency solving cost more than a one-token request's whole work.
 """
 
 import asyncio
 import hmac
-import logging
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from starlette.routing import compile_path
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...core.service import Service
-from ...errors import RequestError, our_fault
-from .exchange import CallerLeftError, Exchange
-from .watchdog import Watchdog
+from ...errors import RequestError
+from ...protocols.messages import Call, Head, Reply
+from .exchange import Exchange, InferenceExchange, OtherExchange, Responder, Send, request_id
 
-log = logging.getLogger("ffnserve")
+# The caches of paths and URLs keep none that is longer than this, so their memory is bounded.
+CACHED_URL_BYTES = 1024
 
-Handler = Callable[..., Awaitable[None]]
+# It takes the service, the ticket, the head, and then the path's parameters in order.
+CallMaker = Callable[..., Call]
 
 
-class LeanRoute(NamedTuple):
-    """A POST route. Its handler takes the exchange and the path's parameters."""
+class InferenceRoute(NamedTuple):
+    """A POST route that bypasses FastAPI."""
 
     path: str
-    handler: Handler
-    operation: dict[str, Any]  # its entry in OpenAPI
-    example: Callable[[list[list[int]]], object]  # a JSON body that holds these rows
+    call: CallMaker
+    operation: dict[str, Any]  # This is its entry in OpenAPI.
+    example: Callable[[list[list[int]]], object]  # It makes a JSON body that holds these rows.
 
 
 class Gateway:
-    def __init__(self, service: Service, routes: Sequence[LeanRoute], others: ASGIApp, public: Collection[str]) -> None:
-        """`public` are the paths that need no API key."""
-        self.service, self.watchdog, self._others, self._public = service, Watchdog(), others, public
-        self._patterns = [(compile_path(route.path)[0], route.handler) for route in routes]
-        self._match = lru_cache(maxsize=1024)(self._search)
+    def __init__(
+        self, service: Service, routes: Sequence[InferenceRoute], others: Responder, public: Collection[str]
+    ) -> None:
+        """`others` answers every other path, and `public` are those of its paths that need no API key."""
+        self.service, self._others, self._public = service, others, public
+        self._patterns = [(compile_path(route.path)[0], route.call) for route in routes]
+        self._match_short_path = lru_cache(maxsize=1024)(self._match)
         self._key = service.settings.api_key and service.settings.api_key.get_secret_value().encode()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self.service, scope, receive, send)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        match = self._match(path)
+    def open(self, head: Head, request_id: bytes, send: Send) -> Exchange:
+        """If the head alone is reason to refuse, `send` is called before this returns."""
+        match = self._match_short_path(head.path) if len(head.path) <= CACHED_URL_BYTES else self._match(head.path)
         if not match:
-            return await self._pass_on(exchange, path, receive)
-        self.watchdog.add(exchange)
-        outcome = "disconnected"
+            return OtherExchange(self._answer_other, head, request_id, send)
+        make_call, parameters = match
+        exchange = InferenceExchange(self.service, request_id, send)
         try:
-            try:
-                if self._key and not self._admits(exchange):
-                    raise _unauthorized()
-                if scope["method"] != "POST":
-                    raise RequestError("wrong_method", f"this route takes POST, not {scope['method']}")
-                await match[0](exchange, **match[1])
-                outcome = "ok"
-                return
-            except (Exception, asyncio.CancelledError) as failure:
-                error = _explain(exchange, failure)
-            # Outside the except block, so that the request's memory is already free.
-            if error:
-                outcome = error.code
-                await exchange.refuse(error)
+            if self._key:
+                self._check_key(head)
+            if head.method != b"POST":
+                raise RequestError("wrong_method", f"this route takes POST, not {head.method.decode()}")
+            exchange.begin(make_call(self.service, exchange.ticket, head, *parameters), head)
+        except Exception as error:
+            exchange.ticket.fail(error)
+        return exchange
+
+    async def answer(self, head: Head, body: bytes) -> Reply:
+        """For a caller that has the whole request in hand, as a replica on Ray does."""
+        reply = asyncio.get_running_loop().create_future()
+        exchange = self.open(head, request_id(head.headers), reply.set_result)
+        try:
+            if not reply.done():
+                exchange.finish(body)
+            answered: Reply = await asyncio.shield(reply)
+            return answered
         finally:
-            self.service.metrics.requests[exchange.model, outcome] += 1
-            self.watchdog.exchanges.discard(exchange)
-            exchange.close()
+            exchange.close(delivered=reply.done())
 
-    async def _pass_on(self, exchange: Exchange, path: str, receive: Receive) -> None:
-        if self._key and path not in self._public and not self._admits(exchange):
-            return await exchange.refuse(_unauthorized())
-        await exchange.drain()  # None of FastAPI's routes takes a body.
-        await self._others(exchange.scope, receive, exchange.send_with_id)
+    async def _answer_other(self, head: Head, body: bytes) -> Reply:
+        if self._key and head.path not in self._public:
+            self._check_key(head)
+        return await self._others(head, body)
 
-    def _admits(self, exchange: Exchange) -> bool:
-        scheme, _, token = exchange.headers.get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._key or b"")
+    def _check_key(self, head: Head) -> None:
+        scheme, _, token = head.headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._key or b""):
+            message = "the API key is missing or wrong; send the header Authorization: Bearer KEY"
+            raise RequestError("unauthorized", message)
 
-    def _search(self, path: str) -> tuple[Handler, dict[str, str]] | None:
-        for pattern, handler in self._patterns:
+    def _match(self, path: str) -> tuple[CallMaker, tuple[str, ...]] | None:
+        for pattern, make_call in self._patterns:
             if found := pattern.fullmatch(path):
-                return handler, found.groupdict()
+                return make_call, found.groups()
         return None
-
-
-def _explain(exchange: Exchange, failure: BaseException) -> RequestError | None:
-    """What to tell the caller, if there is one to tell."""
-    if isinstance(failure, asyncio.CancelledError):
-        if exchange.interruption is None:
-            raise failure
-        failure = exchange.interruption
-        if task := asyncio.current_task():
-            task.uncancel()
-    if isinstance(failure, CallerLeftError):
-        return None
-    if exchange.replying:
-        raise failure
-    if isinstance(failure, RequestError) and failure.code != "internal":
-        # A future that holds the error would otherwise keep the request's frames in a cycle.
-        return failure.with_traceback(None)
-    cause = None if isinstance(failure, RequestError) else failure  # The engine has logged its own.
-    log.error("request %s failed", exchange.id.decode(), exc_info=cause, extra={"request_id": exchange.id.decode()})
-    return our_fault()
-
-
-def _unauthorized() -> RequestError:
-    return RequestError("unauthorized", "the API key is missing or wrong; send the header Authorization: Bearer KEY")

@@ -7,7 +7,6 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
 from ...core.metrics import FAMILIES, Sample
-from ...errors import RequestError
 from .dependencies import Current
 
 router = APIRouter(tags=["monitoring"])
@@ -23,9 +22,7 @@ async def live() -> dict[str, bool]:
 @router.get("/health/ready")
 @router.get("/v2/health/ready")
 async def ready(service: Current) -> dict[str, bool]:
-    service.check_ready()
-    if service.board and not service.board.complete():
-        raise RequestError("loading", "some workers are still loading; try again shortly")
+    service.check_all_workers_ready()
     return {"ready": True}
 
 

@@ -8,11 +8,11 @@ from fastapi.openapi.utils import get_openapi
 from starlette.routing import compile_path
 
 from ...core.service import Service
-from ...protocols.codecs import CODECS
-from ...protocols.open_inference import Input, Output
+from ...protocols.codecs import MEDIA_TYPES
+from ...protocols.open_inference_envelope import Input, Output
 from ...protocols.options import Options
-from .gateway import LeanRoute
-from .status import STATUSES
+from ...protocols.status import STATUSES
+from .gateway import InferenceRoute
 
 Schema = dict[str, Any]
 
@@ -24,7 +24,7 @@ _EMBEDDINGS: Schema = {
     "additionalProperties": False,
     "properties": {"embeddings": {"anyOf": [_VECTOR, _SEQUENCE, {"type": "array", "items": _SEQUENCE}]}},
 }
-TENSOR: Schema = {media.decode(): {"schema": {"type": "string", "format": "binary"}} for media in CODECS} | {
+TENSOR: Schema = {media.decode(): {"schema": {"type": "string", "format": "binary"}} for media in MEDIA_TYPES} | {
     "application/json": {"schema": _EMBEDDINGS}
 }
 _LIKE_THE_INPUT: Schema = _EMBEDDINGS["properties"]["embeddings"]
@@ -83,7 +83,7 @@ def operation(summary: str, options: type[Options] | None, body: Schema, reply: 
     }
 
 
-def document(app: FastAPI, routes: Sequence[LeanRoute], service: Service) -> Schema:
+def document(app: FastAPI, routes: Sequence[InferenceRoute], service: Service) -> Schema:
     spec = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
     paths: Schema = {}
     for route in routes:

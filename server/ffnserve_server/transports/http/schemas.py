@@ -53,7 +53,7 @@ class ModelInfo(BaseModel):
 
     @classmethod
     def of(cls, name: str, model: Model, service: Service, layers: Sequence[LoadedLayer] = ()) -> Self:
-        limits = {"max_batch_tokens": service.batch_tokens, "max_pending_bytes": service.budget.limit}
+        limits = {"max_batch_tokens": service.batch_tokens, "max_pending_bytes": service.ledger.limit}
         return cls(
             **model.manifest.model_dump(include=set(cls.model_fields) - {"layers"}),
             name=name,

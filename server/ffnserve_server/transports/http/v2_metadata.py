@@ -4,13 +4,19 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request
+from pydantic import BaseModel, ValidationError
 
 from ...core.model import Model
+from ...errors import RequestError
 from ...protocols.open_inference import check_version
 from .dependencies import Current
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 Fields = dict[str, Any]
+
+
+class _IndexRequest(BaseModel):
+    ready: bool | None = None
 
 
 async def _model(model: str, request: Request, service: Current) -> Model:
@@ -33,6 +39,7 @@ def _shapes(model: Model) -> tuple[list[int], list[int]]:
 
 
 @router.get("")
+@router.get("/", include_in_schema=False)
 async def server_metadata() -> Fields:
     return {
         "name": "ffnserve",
@@ -42,9 +49,16 @@ async def server_metadata() -> Fields:
 
 
 @router.post("/repository/index")
-async def repository_index(service: Current) -> list[Fields]:
+async def repository_index(request: Request, service: Current) -> list[Fields]:
+    """The body may be `{"ready": true}`, which leaves out the models that failed to load."""
     service.check_ready()
-    states = {name: {"state": "UNAVAILABLE", "reason": reason} for name, reason in service.repository.failures.items()}
+    try:
+        # It is read here, and not by FastAPI, because stock clients send no Content-Type.
+        wanted = _IndexRequest.model_validate_json((await request.body()).strip() or b"{}")
+    except ValidationError:
+        raise RequestError("undecodable", 'the body must be empty, or JSON such as {"ready": true}') from None
+    failures = {} if wanted.ready else service.repository.failures
+    states = {name: {"state": "UNAVAILABLE", "reason": reason} for name, reason in failures.items()}
     states |= {name: {"state": "READY"} for name in service.repository.models}
     return [{"name": name, "version": "1", **state} for name, state in states.items()]
 

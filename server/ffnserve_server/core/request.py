@@ -1,0 +1,49 @@
+"""What any transport asks of the service, and what it gets back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..engine import Array
+from ..format.manifest import Part
+
+FLOAT32 = np.dtype("float32")
+# These are the rows of a request whose body has not arrived.
+NO_ROWS = np.empty((0, 0), FLOAT32)
+
+Edits = Sequence[tuple[int, float]]  # Each pair is a neuron, and the value that it is set to.
+
+
+class Reading(NamedTuple):
+    """The hidden activations to return in place of the output: `neurons` or, if that is empty, the `top_k` largest."""
+
+    neurons: Sequence[int]
+    top_k: int
+
+    def width(self, d_hidden: int) -> int:
+        """How many activations each token gets."""
+        return len(self.neurons) or min(self.top_k, d_hidden)
+
+
+@dataclass(slots=True)
+class Request:
+    model: str
+    layer: str | None  # None means the only layer, or a whole gMLP stack.
+    part: Part
+    rows: Array  # [tokens, d_in] in any real type, with sequences back to back
+    lengths: Sequence[int] | Array | None  # None means that the rows are one sequence.
+    edits: Edits
+    reading: Reading | None
+    fingerprint: str | None  # The model must still have this one.
+    timeout: float | None  # It counts in seconds from admission, and cannot extend the server's own.
+
+
+@dataclass(slots=True)
+class Result:
+    rows: Array  # [tokens, d_out] in float32 or, for a reading, the activations [tokens, count]
+    neurons: Array | None  # For a reading, this has the index of each activation.
+    fingerprint: str
+    queue_seconds: float
+    compute_seconds: float

@@ -1,0 +1,204 @@
+"""One admitted request: its deadline, the bytes that it holds, and the work that is being done for it."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from enum import Enum
+from time import monotonic
+from typing import Any, ParamSpec, TypeVar
+
+from ..errors import RequestError, our_fault, overloaded, too_large, too_late
+from .metrics import Metrics
+from .model import Model
+
+log = logging.getLogger("ffnserve")
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# NumPy's work on more bytes than this goes to a thread, so that probes and small requests are answered meanwhile.
+LARGE_BYTES = 1 << 20
+_TICK_SECONDS = 0.05
+# A request keeps its reservation while it takes up this share of it between reviews, or all of it in two minutes.
+_REVIEW_SECONDS, _LEAST_PROGRESS = 0.25, 1 / 480
+
+
+class Step(Enum):
+    """Why a request's work has stopped for now."""
+
+    PAUSE = "It has had its turn, and goes on in the next pass of the event loop."
+    WAIT = "It goes on when whatever it waits for calls `Ticket.resume`."
+
+
+# A request's work is a generator, which its ticket runs. It reads like a coroutine, with `yield from` for `await`,
+# but needs no task and no future. Those would cost a one-token request more than all of its checks do.
+Steps = Generator[Step, None, T]
+
+
+class Ledger:
+    """The open tickets of one worker, and the budget of bytes that they share."""
+
+    def __init__(self, limit: int, metrics: Metrics) -> None:
+        self.limit, self.metrics = limit, metrics
+        self.held = 0  # These bytes are being received, computed or sent.
+        self.reserved = 0  # These are promised to requests that are still arriving.
+        self.tickets: set[Ticket] = set()
+        self._ticking = False
+
+    def add(self, ticket: "Ticket") -> None:
+        self.tickets.add(ticket)
+        if not self._ticking:
+            self._tick_later()
+
+    def _tick_later(self) -> None:
+        """One timer serves all tickets, so a quick request pays for none."""
+        self._ticking = bool(self.tickets)
+        if self._ticking:
+            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        self._tick_later()
+        now = monotonic()
+        for ticket in list(self.tickets):
+            ticket.review(now)
+
+
+class Ticket:
+    """`on_done` is called at most once: with what the work returned, or with a RequestError.
+
+    A ticket that fails closes itself. The transport closes any other, once the reply has left or the caller has.
+    """
+
+    __slots__ = (
+        *("_expected", "_held", "_held_at_review", "_ledger", "_on_done", "_reserved", "_reviewed", "_steps"),
+        *("deadline", "id", "model", "model_name", "started", "tokens"),
+    )
+
+    def __init__(self, ledger: Ledger, request_id: bytes, timeout: float, on_done: Callable[[Any], None]) -> None:
+        self._ledger, self.id = ledger, request_id
+        self._on_done: Callable[[Any], None] | None = on_done
+        self._steps: Steps[Any] | None = None
+        self.started = self._reviewed = monotonic()
+        self.deadline = self.started + timeout
+        self.model: Model | None = None  # This one version answers the whole request.
+        self.model_name = ""  # Only a loaded model is named, so that strangers make no labels in the metrics.
+        self.tokens = self._held = self._held_at_review = self._reserved = self._expected = 0
+        ledger.add(self)
+
+    def hold(self, size: int) -> None:
+        """Takes bytes from the budget until the ticket closes. They come from its reservation first."""
+        ledger = self._ledger
+        promised = min(size, self._reserved) if self._reserved else 0
+        if ledger.held + ledger.reserved + size - promised > ledger.limit:
+            raise self._refusal(size)
+        if promised:
+            self._reserved -= promised
+            ledger.reserved -= promised
+        self._held += size
+        ledger.held += size
+
+    def check_room(self, size: int) -> None:
+        """Refuses now what `hold` would refuse later."""
+        if self._ledger.held + self._ledger.reserved + size - self._reserved > self._ledger.limit:
+            raise self._refusal(size)
+
+    def reserve(self, total: int) -> None:
+        """Sets aside all that the request expects to hold, so that uploads cannot crowd out each other's replies."""
+        ledger = self._ledger
+        if total > ledger.limit:
+            return  # It is only an estimate. `hold` will refuse the request if it really is too large.
+        self._expected = total
+        more = total - self._held - self._reserved
+        if more > 0:
+            if ledger.held + ledger.reserved + more > ledger.limit:
+                raise overloaded()
+            self._reserved += more
+            ledger.reserved += more
+
+    def run(self, steps: Steps[Any]) -> None:
+        """Starts the request's work. It runs at once, as far as it can."""
+        self._steps = steps
+        self.resume()
+
+    def resume(self) -> None:
+        if self._steps is None:
+            return
+        try:
+            if next(self._steps) is Step.PAUSE:
+                asyncio.get_running_loop().call_soon(self.resume)
+            return
+        except StopIteration as end:
+            result = end.value
+        except Exception as error:
+            return self.fail(error)
+        on_done, self._on_done, self._steps = self._on_done, None, None
+        assert on_done is not None
+        on_done(result)
+
+    def wait_for(self, future: "asyncio.Future[T]") -> Steps[T]:
+        """The future is cancelled if the ticket closes first."""
+        future.add_done_callback(self._resume_after)
+        try:
+            yield Step.WAIT
+            return future.result()
+        finally:
+            future.cancel()
+            del future  # Its error refers to this frame, and the cycle would keep the request's memory.
+
+    def compute(self, size: int, function: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> Steps[T]:
+        """Calls a function that frees the GIL while it works on `size` bytes: on a thread, if they are many."""
+        if size <= LARGE_BYTES:
+            return function(*arguments, **named)
+        return (yield from self.wait_for(asyncio.ensure_future(asyncio.to_thread(function, *arguments, **named))))
+
+    def fail(self, error: Exception) -> None:
+        """Anything but a RequestError is our fault: the log gets its cause, and the caller does not."""
+        on_done = self._on_done
+        if on_done is None:
+            return
+        if isinstance(error, RequestError):
+            refusal, cause = error, None  # The engine logs the cause of its own faults.
+        else:
+            refusal, cause = our_fault(), error
+        if refusal.code == "internal":
+            log.error("request %s failed", self.id.decode(), exc_info=cause, extra={"request_id": self.id.decode()})
+        self.close(refusal.code)
+        on_done(refusal.with_traceback(None))
+
+    def close(self, outcome: str) -> None:
+        """Cancels any work, frees the bytes and counts the outcome: ok, disconnected, or an error's code."""
+        ledger = self._ledger
+        if self not in ledger.tickets:
+            return
+        ledger.tickets.remove(self)
+        ledger.held -= self._held
+        ledger.reserved -= self._reserved
+        ledger.metrics.requests[self.model_name, outcome] += 1
+        if outcome == "ok":
+            ledger.metrics.tokens[self.model_name] += self.tokens
+        steps, self._steps, self._on_done = self._steps, None, None
+        if steps is not None:
+            steps.close()
+
+    def review(self, now: float) -> None:
+        """Ends a request that is late. One that has stalled loses its reservation until it moves again."""
+        if now > self.deadline:
+            self.fail(too_late())
+        elif self._expected and now - self._reviewed >= _REVIEW_SECONDS:
+            progress = self._held - self._held_at_review
+            self._reviewed, self._held_at_review = now, self._held
+            if progress >= self._expected * _LEAST_PROGRESS:
+                with suppress(RequestError):
+                    self.reserve(self._expected)
+            else:
+                self._ledger.reserved -= self._reserved
+                self._reserved = 0
+
+    def _resume_after(self, future: "asyncio.Future[Any]") -> None:
+        if not future.cancelled():
+            self.resume()
+
+    def _refusal(self, size: int) -> RequestError:
+        if self._held + size > self._ledger.limit:
+            return too_large("request, with its reply,", self._held + size, "--max-pending-bytes", self._ledger.limit)
+        return overloaded()

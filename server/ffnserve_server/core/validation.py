@@ -1,0 +1,61 @@
+"""The checks on a request's rows. Nothing is queued until it has passed them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..engine import Array
+from ..errors import RequestError, quoted
+from ..format.manifest import Manifest
+from .request import FLOAT32, Request
+
+
+def all_finite(values: Array) -> bool:
+    # This takes one pass and no temporary. Squares of finite numbers can overflow, so only a finite sum settles it.
+    return math.isfinite(np.vdot(values, values)) or bool(np.isfinite(values).all())
+
+
+def is_engine_ready(rows: Array) -> bool:
+    """Whether the engine can read these rows where they are."""
+    flags = rows.flags
+    return rows.dtype is FLOAT32 and flags.aligned and flags.c_contiguous
+
+
+def finite_float32(rows: Array) -> Array:
+    """[tokens, width] in any real type -> [tokens, width] as the engine reads it"""
+    ready = rows
+    if not is_engine_ready(rows):
+        with np.errstate(over="ignore", invalid="ignore"):
+            ready = np.require(rows, FLOAT32, ["C_CONTIGUOUS", "ALIGNED"])
+    if not all_finite(ready):
+        token, channel = divmod(int(np.isfinite(ready).argmin()), ready.shape[1])
+        value = float(rows[token, channel])
+        problem = "is too large for float32" if math.isfinite(value) else "is not finite"
+        shown = "NaN" if math.isnan(value) else value
+        raise RequestError("non_finite_input", f"token {token} has {shown} at index {channel}, which {problem}")
+    return ready
+
+
+def sequence_lengths(request: Request, manifest: Manifest) -> Sequence[int] | None:
+    """The lengths of the sequences that are not empty, or None if the model treats each row alone."""
+    tokens = len(request.rows)
+    lengths = np.asarray([tokens] if request.lengths is None else request.lengths, np.int64)
+    if lengths.sum() != tokens:
+        raise RequestError("wrong_length", f"lengths add up to {lengths.sum()}, but there are {tokens} tokens")
+    if manifest.kind != "sequence":
+        return None
+    low, high = manifest.min_length, manifest.max_length
+    if high and (wrong := (lengths > 0) & ((lengths < low) | (lengths > high))).any():
+        index, limit = wrong.argmax(), f"exactly {high}" if low == high else f"at most {high}"
+        message = f"sequence {index} has {lengths[index]} tokens; model {quoted(request.model)} takes {limit}"
+        raise RequestError("wrong_length", message)
+    return lengths[lengths > 0].data
+
+
+def check_neurons(request: Request, d_hidden: int) -> None:
+    named = [index for index, _ in request.edits]
+    if request.reading:
+        named += request.reading.neurons
+    if max(named, default=0) >= d_hidden:
+        raise RequestError("bad_option", f"there is no neuron {max(named)}; this layer has 0 to {d_hidden - 1}")

@@ -1,0 +1,45 @@
+"""What one batch runs."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from ..format.manifest import Kind
+from .device import Array, Device, Rows, Step
+
+
+class Program(Hashable, Protocol):
+    """Rows in, rows out."""
+
+    device: Device
+    kind: Kind
+    d_in: int
+    d_out: int
+    d_hidden: int  # This is 0 unless the program edits or reads the hidden layer.
+
+    def run(self, x: Rows, **extras: Array) -> Array:
+        """[tokens, d_in] -> [tokens, d_out], or [sequences, tokens, d_in] -> [sequences, tokens, d_out]
+
+        A sequence program takes `mask`, which is true for real tokens. One that edits takes `places`, which index the
+        flat hidden layer, and their `values`. One that reads takes `chosen` [tokens, count], and gives pairs of an
+        index and its activation as [tokens, count, 2]. A -1 in column k asks for the neuron with the kth largest size.
+        """
+
+
+@dataclass(eq=False)
+class SessionChain:
+    """A program of onnxruntime sessions, each of which feeds the next."""
+
+    device: Device
+    steps: list[Step]
+    kind: Kind
+    d_in: int
+    d_out: int
+    d_hidden: int = 0
+
+    def run(self, x: Rows, **extras: Array) -> Array:
+        if self.kind == "sequence" and "mask" not in extras:
+            extras["mask"] = np.ones(np.shape(x)[:2], bool)
+        return self.device.run(self.steps, x, extras)

@@ -1,0 +1,81 @@
+"""Writes replies to a socket, no faster than the peer takes them."""
+
+import asyncio
+import fcntl
+import socket
+import sys
+import termios
+from collections.abc import Iterator
+from contextlib import suppress
+from http import HTTPStatus
+
+from ...protocols.messages import Body, Reply
+
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in HTTPStatus}
+# Joining a reply of up to this size is quicker than handing over its chunks.
+_JOINED_BYTES = 1 << 15
+# One write takes at most this. TLS encrypts a whole write at once, and keeps the copy until it is sent.
+_WRITE_BYTES = 1 << 20
+_SO_NWRITE = 0x1024  # This is macOS's option for the bytes in a socket's send queue.
+
+
+class Writer:
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        # The transport then reports any byte that the system has not taken, so a reply stays on the budget until then.
+        transport.set_write_buffer_limits(high=1, low=0)
+        self.blocked = False  # The connection sets this when the transport says so.
+        self._writes: Iterator[list[Body]] | None = None
+
+    def send(self, reply: Reply, request_id: bytes, keep_alive: bool, with_body: bool) -> bool:
+        """Gives whether the system has taken all of it. If not, call `flush` when the transport has room."""
+        status, headers, chunks = reply
+        size = sum(map(len, chunks))
+        head = b"%b\r\n%b\r\ncontent-length: %d\r\nx-request-id: %b\r\n%b\r\n" % (
+            _STATUS_LINES[status],
+            b"\r\n".join(map(b": ".join, headers)),
+            size,
+            request_id,
+            b"" if keep_alive else b"connection: close\r\n",
+        )
+        if size <= _JOINED_BYTES or not with_body:
+            self._transport.write(b"".join((head, *chunks)) if with_body else head)
+            return not self.blocked
+        self._writes = _in_writes([head, *chunks])
+        return self.flush()
+
+    def flush(self) -> bool:
+        while self._writes and not self.blocked and not self._transport.is_closing():
+            if chunks := next(self._writes, None):
+                self._transport.writelines(chunks)
+            else:
+                self._writes = None
+        return not self._writes and not self.blocked
+
+    def discard(self) -> None:
+        self._writes = None
+
+    def unsent_bytes(self) -> int:
+        """What the peer has not acknowledged. The system's queue counts: a slow reader takes minutes to empty it."""
+        queued = 0
+        with suppress(OSError, ValueError, AttributeError):  # The socket has been closed.
+            peer = self._transport.get_extra_info("socket")
+            if sys.platform == "darwin":
+                queued = peer.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
+            else:
+                queued = int.from_bytes(fcntl.ioctl(peer.fileno(), termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+        return queued + self._transport.get_write_buffer_size()
+
+
+def _in_writes(chunks: list[Body]) -> Iterator[list[Body]]:
+    """Cuts and groups the chunks into writes."""
+    write: list[Body] = []
+    room = _WRITE_BYTES
+    for chunk in chunks:
+        while len(chunk) > room:
+            chunk = memoryview(chunk)
+            yield [*write, chunk[:room]]
+            write, chunk, room = [], chunk[room:], _WRITE_BYTES
+        write.append(chunk)
+        room -= len(chunk)
+    yield write
