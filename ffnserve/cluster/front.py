@@ -17,6 +17,7 @@ from ffnserve_server.core.ticket import Steps, Ticket
 from ffnserve_server.errors import RequestError, layer_required, quoted, too_late, unknown_layer, unknown_model
 from ffnserve_server.format.selection import describe_layers
 from ffnserve_server.protocols.messages import Body, Head, Reply
+from ffnserve_server.protocols.status import JSON_TYPE
 from ffnserve_server.transports.http.app import INFERENCE_ROUTES, PUBLIC
 from ffnserve_server.transports.http.gateway import Gateway
 
@@ -26,7 +27,6 @@ from .shards import Plan
 Ask = Callable[[int, Head, bytes], Coroutine[Any, Any, Reply]]
 
 _PATH = re.compile(r"/(v1|v2)/models/([^/]+)(?:/layers/([^/]+))?(/.*)?")
-_JSON = (b"content-type", b"application/json")
 _READY_SECONDS = 4
 
 
@@ -34,34 +34,37 @@ class _ForwardedCall:
     """The shard decodes the body, so here it is only bytes."""
 
     is_json = False
+    model_name = ""
+    timeout: float | None = None
 
-    def __init__(self, ticket: Ticket, send_on: Callable[[bytes], Coroutine[Any, Any, Reply]]) -> None:
-        self._ticket, self._send_on = ticket, send_on
+    def __init__(self, send_on: Callable[[bytes], Coroutine[Any, Any, Reply]]) -> None:
+        self._send_on = send_on
 
     def expected_bytes(self, size: int, sample: bytes) -> int:
         return size
 
-    def answer(self, body: Body) -> Steps[Reply]:
-        return self._ticket.wait_for(asyncio.create_task(self._send_on(bytes(body))))
+    def answer(self, ticket: Ticket, body: Body) -> Steps[Reply]:
+        return ticket.wait_for(asyncio.create_task(self._send_on(bytes(body))))
 
 
 class Front:
     def __init__(self, settings: Settings, plan: Plan, ask: Ask) -> None:
         self._settings, self._owners, self._shards, self._ask = settings, plan.owners, range(len(plan.shards)), ask
         routes = [route._replace(call=self._forward) for route in INFERENCE_ROUTES]
-        # This service has no models. It makes the key, the limits and the deadline hold before anything is sent on.
+        # This service is never opened. It makes the key, the limits and the deadline hold before anything is sent on,
+        # and the gateway keeps no call for it, so each forwarded call has its own request's headers.
         self.gateway = Gateway(Service(settings), routes, self._look_up, PUBLIC)
 
-    def _forward(self, _service: Service, ticket: Ticket, head: Head, model: str, *_: str) -> _ForwardedCall:
+    def _forward(self, _service: Service, head: Head, model: str, *_: str) -> _ForwardedCall:
         shard, *others = self._holders(head.path)
         if others:
             raise layer_required(model, describe_layers(list(self._owners[model])))
-        return _ForwardedCall(ticket, partial(self._ask, shard, head))
+        return _ForwardedCall(partial(self._ask, shard, head))
 
     async def _look_up(self, head: Head, _body: bytes) -> Reply:
         path = head.path
         if path in ("/health/live", "/v2/health/live") and head.method == b"GET":
-            return Reply(200, [_JSON], [b'{"live":true}'])
+            return Reply(200, JSON_TYPE, [b'{"live":true}'])
         if path in ("/health/ready", "/v2/health/ready"):
             absent = RequestError("unavailable", "a shard has no replica that answers; try again shortly")
             return (await self._ask_all(self._shards, head, _READY_SECONDS, absent))[0]

@@ -1,50 +1,33 @@
 """A request on its way through the engine, and the work of one batch: join, run, hand back."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import monotonic
-from typing import NamedTuple
 
 import numpy as np
 
 from ..engine import Array, Program
 from ..errors import RequestError, our_fault
-from .request import NO_ROWS, Edits, Reading
+from .plan import BatchKey, Plan
+from .request import NO_ROWS, Reading
 from .scheduler import Piece
+from .ticket import Ticket
 from .validation import all_finite
 
 log = logging.getLogger("ffnserve")
-
-
-class BatchKey(NamedTuple):
-    """Requests may share a batch if their keys are equal. The program stands for a model's version, layer and part."""
-
-    program: Program
-    edits: bool
-    reads: bool
 
 
 class Job:
     """`rows` is [tokens, d_in] in finite float32, with any sequences back to back."""
 
     __slots__ = (
-        *("compute_seconds", "deadline", "done", "edits", "error", "key", "lengths", "on_done", "output"),
-        *("queued", "reading", "rows", "sequences_taken", "started", "taken", "tokens"),
+        *("compute_seconds", "done", "error", "lengths", "output", "plan", "queued", "rows"),
+        *("sequences_taken", "started", "taken", "ticket", "tokens"),
     )
 
-    def __init__(
-        self,
-        key: BatchKey,
-        rows: Array,
-        lengths: Sequence[int] | None,
-        edits: Edits,
-        reading: Reading | None,
-        deadline: float,
-        on_done: Callable[[], None],
-    ) -> None:
-        self.key, self.rows, self.lengths = key, rows, lengths
-        self.edits, self.reading = edits, reading
-        self.deadline, self.on_done = deadline, on_done
+    def __init__(self, ticket: Ticket, plan: Plan, rows: Array, lengths: Sequence[int] | None) -> None:
+        self.ticket, self.plan = ticket, plan
+        self.rows, self.lengths = rows, lengths
         self.tokens = len(rows)
         self.taken = self.sequences_taken = 0
         self.queued = monotonic()
@@ -70,7 +53,7 @@ def run_batch(batch: Batch) -> Failures:
 
 
 def _run(batch: Batch) -> Failures:
-    key = batch[0].job.key
+    key = batch[0].job.plan.key
     inputs = [job.rows if stop - start == job.tokens else job.rows[start:stop] for job, start, stop in batch]
     if key.edits or key.reads:
         y, outputs = _run_on_neurons(key, inputs, [piece.job for piece in batch])
@@ -125,13 +108,13 @@ def _run_on_neurons(key: BatchKey, inputs: list[Array], jobs: list[Job]) -> tupl
     if key.edits:
         places, values = [], []
         for job, numbers in zip(jobs, row_numbers, strict=True):
-            places.append(numbers[:, None] * program.d_hidden + [index for index, _ in job.edits])
-            values.append(np.tile([value for _, value in job.edits], len(numbers)))
+            places.append(numbers[:, None] * program.d_hidden + [index for index, _ in job.plan.edits])
+            values.append(np.tile([value for _, value in job.plan.edits], len(numbers)))
         extras.update(places=np.concatenate(places, None), values=np.concatenate(values, dtype=np.float32))
     if not key.reads:
         y = program.run(inputs, **extras)
         return y, _split(y, inputs)
-    choices = [_columns(job.reading, program.d_hidden) for job in jobs if job.reading]
+    choices = [_columns(job.plan.reading, program.d_hidden) for job in jobs if job.plan.reading]
     chosen = np.zeros((tokens, max(len(asked) for asked, _ in choices)), np.int64)
     for numbers, (asked, _) in zip(row_numbers, choices, strict=True):
         chosen[numbers, : len(asked)] = asked

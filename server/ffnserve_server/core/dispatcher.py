@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from time import monotonic
 from weakref import WeakKeyDictionary
 
-from ..engine import Device, Program
+from ..engine import Device, Program, available_threads
 from ..errors import RequestError, our_fault, too_late
 from .batch import Batch, Failures, Job, run_batch
 from .metrics import Metrics
@@ -22,6 +22,8 @@ log = logging.getLogger("ffnserve")
 QUICK_SECONDS = 0.0005
 # A lone request leaves the loop nothing to do meanwhile, so it may take this many times as long.
 _LONE_FACTOR = 6
+# On one core nothing can overlap, and a thread only splits batches. It is needed just to keep probes answered.
+_ONE_CORE_FACTOR = 100
 
 
 class Dispatcher:
@@ -31,9 +33,11 @@ class Dispatcher:
         self._device, self._metrics, self._on_death = device, metrics, on_death
         self._scheduler = Scheduler[Job](budget)
         self._loop = asyncio.get_running_loop()
+        self._has_one_core = available_threads() == 1
         self._busy = False  # While this is true, a batch is running or the loop is about to start one.
         self._running: Batch = []
         self._offered: list[Job] = []  # These are being considered for the next batch.
+        self._now = 0.0  # Their deadlines are compared with this.
         # This has the time of each program's last batch, by the bit length of the batch's size.
         self._seconds = WeakKeyDictionary[Program, dict[int, float]]()
         self._inbox: SimpleQueue[Batch | None] = SimpleQueue()
@@ -41,8 +45,8 @@ class Dispatcher:
         self._thread.start()
 
     def submit(self, job: Job) -> None:
-        """Calls the job's `on_done` on a later pass of the loop, when it has its whole output or an error."""
-        self._scheduler.add(job.key, job)
+        """Resumes the job's ticket on a later pass of the loop, when the job has its whole output or an error."""
+        self._scheduler.add(job.plan.key, job)
         if not self._busy:
             self._busy = True
             # This is no wait. It lets the requests that were read in this same pass of the loop join the batch.
@@ -53,7 +57,7 @@ class Dispatcher:
         job.done = True
         if not any(piece.job is job for piece in self._running):
             job.rows = job.output = NO_ROWS
-            job.edits, job.reading = (), None
+            del job.plan
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -69,6 +73,7 @@ class Dispatcher:
             self._inbox.put(batch)
 
     def _next_batch(self) -> Batch:
+        self._now = monotonic()
         try:
             self._running = self._scheduler.next_batch(self._is_wanted)
             self._busy = bool(self._running)
@@ -83,7 +88,7 @@ class Dispatcher:
     def _is_wanted(self, job: Job) -> bool:
         if job.done:
             return False
-        if job.deadline < monotonic():
+        if job.ticket.deadline < self._now:
             self._fail_soon(job, too_late())
             return False
         self._offered.append(job)
@@ -91,11 +96,13 @@ class Dispatcher:
 
     def _fail_soon(self, job: Job, error: RequestError) -> None:
         job.done, job.error = True, error
-        self._loop.call_soon(job.on_done)
+        self._loop.call_soon(job.ticket.resume)
 
     def _is_quick(self, batch: Batch) -> bool:
-        timings = self._seconds.get(batch[0].job.key.program)
+        timings = self._seconds.get(batch[0].job.plan.key.program)
         seconds = timings.get(_tokens(batch).bit_length(), math.inf) if timings else math.inf
+        if self._has_one_core:
+            return seconds < QUICK_SECONDS * _ONE_CORE_FACTOR
         return seconds < QUICK_SECONDS * (_LONE_FACTOR if len(batch) == 1 and self._scheduler.idle() else 1)
 
     def _run_on_loop(self, batch: Batch) -> None:
@@ -134,30 +141,30 @@ class Dispatcher:
         self._running = []
         for job, error in failures:
             job.error = job.error or error
-        finished, tokens, timed = [], 0, set()
+        finished, tokens = [], 0
         for job, start, stop in batch:
             tokens += stop - start
-            if job not in timed:  # A job has one piece for each of its sequences.
-                timed.add(job)
-                job.started = job.started or started
+            if not start:
+                job.started = started
+            if stop == job.taken:  # Of a job's sequences in this batch, this is the last.
                 job.compute_seconds += seconds
-            if not job.done and (stop == job.tokens or job.error):
-                job.done = True
-                finished.append(job)
+                if not job.done and (stop == job.tokens or job.error):
+                    job.done = True
+                    finished.append(job)
         self._metrics.batch_tokens.observe(tokens)
         self._metrics.compute_seconds.observe(seconds)
         if failures:
             if not self._device.alive():
                 self._on_death(f"{self._device.name} no longer responds")
         elif self._device.name == "cpu":
-            self._seconds.setdefault(batch[0].job.key.program, {})[tokens.bit_length()] = seconds
+            self._seconds.setdefault(batch[0].job.plan.key.program, {})[tokens.bit_length()] = seconds
         return finished
 
 
 def _notify(jobs: list[Job]) -> None:
     for job in jobs:
         try:
-            job.on_done()
+            job.ticket.resume()
         except Exception:  # A fault in one reply must not leave the rest of the batch waiting.
             log.exception("a reply could not be sent")
 

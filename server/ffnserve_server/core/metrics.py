@@ -1,7 +1,7 @@
 """One worker's counts, as plain numbers that cost a request almost nothing and that add up across workers."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Protocol
@@ -60,16 +60,16 @@ class Metrics:
     def __init__(self, earlier: Sequence[Sample]) -> None:
         """`earlier` is what the worker that this one replaces had counted."""
         self._earlier = [sample for sample in earlier if FAMILIES[sample[0]][0] != "gauge"]
-        self.requests = Counter[tuple[str, str]]()  # by model, if it is a loaded one, and outcome
-        self.tokens = Counter[str]()
+        self.requests = defaultdict[tuple[str, str], int](int)  # by model, if it is a loaded one, and outcome
+        self.tokens = defaultdict[str, int](int)
         self.batch_tokens = Histogram([1 << power for power in range(15)])
         self.queue_seconds, self.compute_seconds = Histogram(_SECONDS), Histogram(_SECONDS)
 
     def keep_only(self, models: Collection[str]) -> None:
         """Labels stay bounded, however many names come and go."""
         kept = {"", *models}
-        self.requests = Counter({key: count for key, count in self.requests.items() if key[0] in kept})
-        self.tokens = Counter({model: count for model, count in self.tokens.items() if model in kept})
+        self.requests = defaultdict(int, {key: count for key, count in self.requests.items() if key[0] in kept})
+        self.tokens = defaultdict(int, {model: count for model, count in self.tokens.items() if model in kept})
         self._earlier = [sample for sample in self._earlier if sample[2].get("model", "") in kept]
 
     def samples(self) -> Iterator[Sample]:

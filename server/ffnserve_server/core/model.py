@@ -6,7 +6,8 @@ from ..engine import TOLERANCES, Device, LoadedLayer, NeuronUse, Program, Sessio
 from ..errors import LoadError, RequestError, layer_required, quoted, unknown_layer
 from ..format.manifest import Part, content_name, read_manifest
 from ..format.selection import describe_layers, select_layers
-from .batch import BatchKey
+from .plan import Plan, check_fingerprint
+from .request import Request
 
 
 class Model:
@@ -29,7 +30,6 @@ class Model:
         for layer in self.layers.values():
             layer.replay(max(TOLERANCES[manifest.precision], TOLERANCES["tf32"] if device.tf32 else 0))
         self.whole = self._whole_programs()
-        self._batch_keys: dict[tuple[object, ...], BatchKey] = {}
 
     def layer(self, name: str, layer: str) -> LoadedLayer:
         if layer not in self.layers:
@@ -56,15 +56,12 @@ class Model:
             raise RequestError("unknown_part", f"model {quoted(name)} has no part {quoted(part)}; it has only block")
         return programs[part]
 
-    def batch_key(self, name: str, layer: str | None, part: Part, edits: bool, reads: bool) -> BatchKey:
-        asked = layer, part, edits, reads
-        if asked not in self._batch_keys:
-            if edits or reads:
-                program: Program = self.hidden_layer(name, layer).neuron_programs[NeuronUse(part, edits, reads)]
-            else:
-                program = self.program(name, layer, part)
-            self._batch_keys[asked] = BatchKey(program, edits, reads)
-        return self._batch_keys[asked]
+    def plan(self, request: Request) -> Plan:
+        check_fingerprint(request, self.manifest)
+        if request.edits or request.reading:
+            use = NeuronUse(request.part, edits=bool(request.edits), reads=request.reading is not None)
+            return Plan(request, self.manifest, self.hidden_layer(request.model, request.layer).neuron_programs[use])
+        return Plan(request, self.manifest, self.program(request.model, request.layer, request.part))
 
     def _whole_programs(self) -> dict[Part, SessionChain]:
         """What runs when no layer is named. FFNs chained without their attention would mean nothing."""

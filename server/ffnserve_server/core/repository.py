@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import LoadError, RequestError, quoted, unknown_model
 from ..format.manifest import MANIFEST
@@ -42,6 +42,8 @@ class Repository:
         self._vanished: set[str] = set()
         self.models: dict[str, Model] = {}
         self.failures: dict[str, str] = {}
+        # Transports keep here what they have worked out from the models. It is dropped when any model changes.
+        self.derived: dict[Any, Any] = {}
 
     def get(self, name: str) -> Model:
         if model := self.models.get(name):
@@ -76,7 +78,10 @@ class Repository:
             log.info("unloaded %s", quoted(name))
         for name, reason in failures.items() - self.failures.items():
             log.error("model %s failed to load: %s", quoted(name), reason)
+        changed = models != self.models
         self._outcomes, self.models, self.failures = outcomes, models, failures
+        if changed:
+            self.derived = {}  # This comes last, so that nothing from the old models is put in the new table.
 
     def _scan(self) -> Iterator[tuple[str, _Version]]:
         for source in self._sources:

@@ -13,6 +13,7 @@ FLOAT32 = np.dtype("float32")
 # These are the rows of a request whose body has not arrived.
 NO_ROWS = np.empty((0, 0), FLOAT32)
 
+Lengths = Sequence[int] | Array | None  # None means that the rows are one sequence.
 Edits = Sequence[tuple[int, float]]  # Each pair is a neuron, and the value that it is set to.
 
 
@@ -33,7 +34,7 @@ class Request:
     layer: str | None  # None means the only layer, or a whole gMLP stack.
     part: Part
     rows: Array  # [tokens, d_in] in any real type, with sequences back to back
-    lengths: Sequence[int] | Array | None  # None means that the rows are one sequence.
+    lengths: Lengths
     edits: Edits
     reading: Reading | None
     fingerprint: str | None  # The model must still have this one.

@@ -78,7 +78,8 @@ class Scheduler(Generic[W]):
         for job in jobs:
             left = job.tokens - job.taken
             if left <= share:
-                batch.append(_take(job, left))
+                batch.append(Piece(job, job.taken, job.tokens))
+                job.taken = job.tokens
                 room -= left
             else:
                 larger.append(job)

@@ -6,16 +6,17 @@ from typing import Any, Literal
 import numpy as np
 
 from ..engine import Array, Device
-from ..errors import RequestError, quoted, too_large, wrong_width
-from .batch import BatchKey, Job
+from ..errors import RequestError, too_large, wrong_width
+from .batch import Job
 from .dispatcher import Dispatcher
 from .metrics import Metrics, OtherWorkers, Sample, add_up
 from .model import Model
+from .plan import Plan
 from .repository import Repository
-from .request import FLOAT32, Request, Result
+from .request import FLOAT32, Lengths, Request, Result
 from .settings import Settings
-from .ticket import LARGE_BYTES, Ledger, Step, Steps, Ticket
-from .validation import check_neurons, finite_float32, is_engine_ready, sequence_lengths
+from .ticket import LARGE_BYTES, WAIT, Ledger, Steps, Ticket, explain
+from .validation import all_finite, finite_float32, is_engine_ready, sequence_lengths
 
 # Pinning more memory than this for one body would stall the loop.
 _MAX_DEVICE_BUFFER_BYTES = 1 << 25
@@ -32,6 +33,8 @@ class Service:
     def __init__(self, settings: Settings, others: OtherWorkers | None = None) -> None:
         """`settings` are this worker's share."""
         self.settings, self._others = settings, others
+        self._timeout, self._max_reply_bytes = settings.timeout, settings.max_reply_bytes
+        self._max_body_bytes, self._max_json_bytes = settings.max_body_bytes, settings.max_json_bytes
         self.state: Literal["loading", "ready", "draining"] = "loading"
         self.device: Device | None = None
         self.metrics = Metrics(others.inherited_samples() if others else [])
@@ -63,31 +66,15 @@ class Service:
         self.check_ready()
         return self.repository.get(name)
 
-    def admit(self, request_id: bytes, on_done: Callable[[Any], None]) -> Ticket:
-        return Ticket(self.ledger, request_id, self.settings.timeout, on_done)
+    def admit(self, request_id: bytes, model_name: str, on_done: Callable[[Any], None]) -> Ticket:
+        """`model_name` labels the request in the metrics. It is a loaded model's or empty, so that labels stay few."""
+        return Ticket(self.ledger, request_id, model_name, self._timeout, on_done)
 
-    def pin_model(self, ticket: Ticket, name: str) -> Model:
-        """The version that answers this ticket, even if the model is replaced or the server drains meanwhile."""
-        if ticket.model is None:
-            ticket.model, ticket.model_name = self.model(name), name
-        return ticket.model
-
-    def prepare(self, ticket: Ticket, request: Request) -> BatchKey:
-        """Checks everything but the rows. A transport calls this early to learn the widths, or to refuse sooner."""
-        model = self.pin_model(ticket, request.model)
-        if request.fingerprint is not None and request.fingerprint != model.manifest.fingerprint:
-            raise RequestError(
-                "wrong_fingerprint",
-                f"model {quoted(request.model)} has fingerprint {model.manifest.fingerprint}, "
-                f"not {quoted(request.fingerprint)}; it has been replaced",
-            )
-        if request.timeout:
-            ticket.deadline = min(ticket.deadline, ticket.started + request.timeout)
-        edits, reads = bool(request.edits), request.reading is not None
-        key = model.batch_key(request.model, request.layer, request.part, edits, reads)
-        if edits or reads:
-            check_neurons(request, key.program.d_hidden)
-        return key
+    def refuse(self, request_id: bytes, model_name: str, error: Exception) -> RequestError:
+        """Counts a request that was not admitted, and gives what to tell its caller."""
+        refusal = explain(request_id, error)
+        self.metrics.requests[model_name, refusal.code] += 1
+        return refusal
 
     def buffer(self, size: int) -> memoryview:
         """Room for `size` bytes of rows, in the memory that the device reads fastest."""
@@ -95,51 +82,59 @@ class Service:
             return np.empty(size, np.uint8).data
         return self.device.buffer((size // 4 + 1,)).view(np.uint8)[:size].data
 
+    def check_body_size(self, size: int, is_json: bool) -> None:
+        if is_json and size > self._max_json_bytes and self._max_json_bytes < self._max_body_bytes:
+            raise too_large("body", size, "--max-json-bytes", self._max_json_bytes)
+        if size > self._max_body_bytes:
+            raise too_large("body", size, "--max-body-bytes", self._max_body_bytes)
+
     def check_reply_size(self, size: int) -> None:
-        if size > self.settings.max_reply_bytes:
-            raise too_large("reply", size, "--max-reply-bytes", self.settings.max_reply_bytes)
+        if size > self._max_reply_bytes:
+            raise too_large("reply", size, "--max-reply-bytes", self._max_reply_bytes)
 
-    def infer(self, ticket: Ticket, request: Request) -> Steps[Result]:
-        """The ticket must hold the bytes of the request's rows already. This adds those of the result."""
-        key, rows, reading = self.prepare(ticket, request), request.rows, request.reading
-        program, manifest = key.program, self.pin_model(ticket, request.model).manifest
+    def infer(self, ticket: Ticket, request: Request, model: Model) -> Steps[Result]:
+        """`model` is the version that `request.model` named when the request was admitted."""
+        if request.timeout:
+            ticket.shorten(request.timeout)
+        return self.run(ticket, model.plan(request), request.rows, request.lengths)
+
+    def run(self, ticket: Ticket, plan: Plan, rows: Array, lengths: Lengths) -> Steps[Result]:
+        """`infer`, for a transport that has the request's plan already. The ticket must hold the bytes of `rows`."""
         tokens, width = rows.shape
-        if width != program.d_in:
-            raise wrong_width(width, request.model, program.d_in)
+        if width != plan.d_in:
+            raise wrong_width(width, plan.model_name, plan.d_in)
         # A reading has an index beside each activation, and the two are then copied apart.
-        output_width = 2 * reading.width(program.d_hidden) if reading else program.d_out
-        output_bytes = 4 * tokens * output_width
-        ticket.hold(output_bytes * (2 if reading else 1) + (0 if is_engine_ready(rows) else 4 * tokens * width))
-
-        lengths = None
-        if request.lengths is not None or program.kind == "sequence":
-            lengths = yield from ticket.compute(tokens, sequence_lengths, request, manifest)
-        if tokens * width <= LARGE_BYTES:
-            rows = finite_float32(rows)
-        else:
+        ticket.hold(tokens * plan.result_width * (16 if plan.reading else 4))
+        sequences = None
+        if lengths is not None or plan.is_sequence:
+            sequences = yield from ticket.compute(tokens, sequence_lengths, plan, tokens, lengths)
+        if not is_engine_ready(rows):
+            ticket.hold(4 * rows.size)
             rows = yield from ticket.compute(rows.nbytes, finite_float32, rows)
+        elif rows.size > LARGE_BYTES or not all_finite(rows):
+            yield from ticket.compute(rows.nbytes, finite_float32, rows)
 
-        job = Job(key, rows, lengths, request.edits, reading, ticket.deadline, ticket.resume)
+        job = Job(ticket, plan, rows, sequences)
         if tokens:
             self._dispatcher.submit(job)
             try:
-                yield Step.WAIT
+                yield WAIT
             except GeneratorExit:  # The ticket was closed.
                 self._dispatcher.cancel(job)
                 raise
             if job.error:
                 self._dispatcher.cancel(job)
-                raise job.error
+                raise RequestError(job.error.code, str(job.error))  # The job's own would tie it to this frame.
         else:
-            job.output, job.started = np.empty((0, output_width), FLOAT32), job.queued
+            job.output, job.started = np.empty((0, plan.result_width * (2 if plan.reading else 1)), FLOAT32), job.queued
 
         ticket.tokens = tokens
         queue_seconds = job.started - job.queued
         self.metrics.queue_seconds.observe(queue_seconds)
         output, neurons = job.output, None
-        if reading:
-            output, neurons = yield from ticket.compute(output_bytes, _values_and_indices, output)
-        return Result(output, neurons, manifest.fingerprint, queue_seconds, job.compute_seconds)
+        if plan.reading:
+            output, neurons = yield from ticket.compute(output.nbytes, _values_and_indices, output)
+        return Result(output, neurons, plan.manifest.fingerprint, queue_seconds, job.compute_seconds)
 
     def publish_samples(self) -> None:
         """Lets the other workers see this one's metrics."""

@@ -10,7 +10,6 @@ from typing import Any, ParamSpec, TypeVar
 
 from ..errors import RequestError, our_fault, overloaded, too_large, too_late
 from .metrics import Metrics
-from .model import Model
 
 log = logging.getLogger("ffnserve")
 P = ParamSpec("P")
@@ -33,6 +32,7 @@ class Step(Enum):
 # A request's work is a generator, which its ticket runs. It reads like a coroutine, with `yield from` for `await`,
 # but needs no task and no future. Those would cost a one-token request more than all of its checks do.
 Steps = Generator[Step, None, T]
+PAUSE, WAIT = Step.PAUSE, Step.WAIT
 
 
 class Ledger:
@@ -43,21 +43,16 @@ class Ledger:
         self.held = 0  # These bytes are being received, computed or sent.
         self.reserved = 0  # These are promised to requests that are still arriving.
         self.tickets: set[Ticket] = set()
-        self._ticking = False
+        self.ticking = False
 
-    def add(self, ticket: "Ticket") -> None:
-        self.tickets.add(ticket)
-        if not self._ticking:
-            self._tick_later()
-
-    def _tick_later(self) -> None:
+    def tick_later(self) -> None:
         """One timer serves all tickets, so a quick request pays for none."""
-        self._ticking = bool(self.tickets)
-        if self._ticking:
+        self.ticking = bool(self.tickets)
+        if self.ticking:
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
     def _tick(self) -> None:
-        self._tick_later()
+        self.tick_later()
         now = monotonic()
         for ticket in list(self.tickets):
             ticket.review(now)
@@ -71,31 +66,38 @@ class Ticket:
 
     __slots__ = (
         *("_expected", "_held", "_held_at_review", "_ledger", "_on_done", "_reserved", "_reviewed", "_steps"),
-        *("deadline", "id", "model", "model_name", "started", "tokens"),
+        *("deadline", "id", "model_name", "started", "tokens"),
     )
 
-    def __init__(self, ledger: Ledger, request_id: bytes, timeout: float, on_done: Callable[[Any], None]) -> None:
+    def __init__(
+        self, ledger: Ledger, request_id: bytes, model_name: str, timeout: float, on_done: Callable[[Any], None]
+    ) -> None:
         self._ledger, self.id = ledger, request_id
         self._on_done: Callable[[Any], None] | None = on_done
         self._steps: Steps[Any] | None = None
         self.started = self._reviewed = monotonic()
         self.deadline = self.started + timeout
-        self.model: Model | None = None  # This one version answers the whole request.
-        self.model_name = ""  # Only a loaded model is named, so that strangers make no labels in the metrics.
+        self.model_name = model_name
         self.tokens = self._held = self._held_at_review = self._reserved = self._expected = 0
-        ledger.add(self)
+        ledger.tickets.add(self)
+        if not ledger.ticking:
+            ledger.tick_later()
 
     def hold(self, size: int) -> None:
         """Takes bytes from the budget until the ticket closes. They come from its reservation first."""
         ledger = self._ledger
-        promised = min(size, self._reserved) if self._reserved else 0
-        if ledger.held + ledger.reserved + size - promised > ledger.limit:
+        if ledger.held + ledger.reserved + size - self._reserved > ledger.limit:
             raise self._refusal(size)
-        if promised:
+        if self._reserved:
+            promised = min(size, self._reserved)
             self._reserved -= promised
             ledger.reserved -= promised
         self._held += size
         ledger.held += size
+
+    def shorten(self, timeout: float) -> None:
+        """Brings the deadline forward to this many seconds from admission, unless it is sooner already."""
+        self.deadline = min(self.deadline, self.started + timeout)
 
     def check_room(self, size: int) -> None:
         """Refuses now what `hold` would refuse later."""
@@ -124,7 +126,7 @@ class Ticket:
         if self._steps is None:
             return
         try:
-            if next(self._steps) is Step.PAUSE:
+            if next(self._steps) is PAUSE:
                 asyncio.get_running_loop().call_soon(self.resume)
             return
         except StopIteration as end:
@@ -139,7 +141,7 @@ class Ticket:
         """The future is cancelled if the ticket closes first."""
         future.add_done_callback(self._resume_after)
         try:
-            yield Step.WAIT
+            yield WAIT
             return future.result()
         finally:
             future.cancel()
@@ -152,18 +154,10 @@ class Ticket:
         return (yield from self.wait_for(asyncio.ensure_future(asyncio.to_thread(function, *arguments, **named))))
 
     def fail(self, error: Exception) -> None:
-        """Anything but a RequestError is our fault: the log gets its cause, and the caller does not."""
-        on_done = self._on_done
-        if on_done is None:
-            return
-        if isinstance(error, RequestError):
-            refusal, cause = error, None  # The engine logs the cause of its own faults.
-        else:
-            refusal, cause = our_fault(), error
-        if refusal.code == "internal":
-            log.error("request %s failed", self.id.decode(), exc_info=cause, extra={"request_id": self.id.decode()})
-        self.close(refusal.code)
-        on_done(refusal.with_traceback(None))
+        if on_done := self._on_done:
+            refusal = explain(self.id, error)
+            self.close(refusal.code)
+            on_done(refusal)
 
     def close(self, outcome: str) -> None:
         """Cancels any work, frees the bytes and counts the outcome: ok, disconnected, or an error's code."""
@@ -172,10 +166,13 @@ class Ticket:
             return
         ledger.tickets.remove(self)
         ledger.held -= self._held
-        ledger.reserved -= self._reserved
-        ledger.metrics.requests[self.model_name, outcome] += 1
+        metrics = ledger.metrics
+        metrics.requests[self.model_name, outcome] += 1
+        if self._reserved:
+            ledger.reserved -= self._reserved
         if outcome == "ok":
-            ledger.metrics.tokens[self.model_name] += self.tokens
+            metrics.tokens[self.model_name] += self.tokens
+            return
         steps, self._steps, self._on_done = self._steps, None, None
         if steps is not None:
             steps.close()
@@ -202,3 +199,14 @@ class Ticket:
         if self._held + size > self._ledger.limit:
             return too_large("request, with its reply,", self._held + size, "--max-pending-bytes", self._ledger.limit)
         return overloaded()
+
+
+def explain(request_id: bytes, error: Exception) -> RequestError:
+    """What to tell the caller. Anything but a RequestError is our fault, and only the log gets its cause."""
+    if isinstance(error, RequestError):
+        refusal, cause = error, None  # The engine logs the cause of its own faults.
+    else:
+        refusal, cause = our_fault(), error
+    if refusal.code == "internal":
+        log.error("request %s failed", request_id.decode(), exc_info=cause, extra={"request_id": request_id.decode()})
+    return refusal.with_traceback(None)

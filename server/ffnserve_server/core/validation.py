@@ -7,8 +7,8 @@ import numpy as np
 
 from ..engine import Array
 from ..errors import RequestError, quoted
-from ..format.manifest import Manifest
-from .request import FLOAT32, Request
+from .plan import Plan
+from .request import FLOAT32, Lengths
 
 
 def all_finite(values: Array) -> bool:
@@ -37,25 +37,16 @@ def finite_float32(rows: Array) -> Array:
     return ready
 
 
-def sequence_lengths(request: Request, manifest: Manifest) -> Sequence[int] | None:
+def sequence_lengths(plan: Plan, tokens: int, given: Lengths) -> Sequence[int] | None:
     """The lengths of the sequences that are not empty, or None if the model treats each row alone."""
-    tokens = len(request.rows)
-    lengths = np.asarray([tokens] if request.lengths is None else request.lengths, np.int64)
+    lengths = np.asarray([tokens] if given is None else given, np.int64)
     if lengths.sum() != tokens:
         raise RequestError("wrong_length", f"lengths add up to {lengths.sum()}, but there are {tokens} tokens")
-    if manifest.kind != "sequence":
+    if not plan.is_sequence:
         return None
-    low, high = manifest.min_length, manifest.max_length
+    low, high = plan.manifest.min_length, plan.manifest.max_length
     if high and (wrong := (lengths > 0) & ((lengths < low) | (lengths > high))).any():
         index, limit = wrong.argmax(), f"exactly {high}" if low == high else f"at most {high}"
-        message = f"sequence {index} has {lengths[index]} tokens; model {quoted(request.model)} takes {limit}"
+        message = f"sequence {index} has {lengths[index]} tokens; model {quoted(plan.model_name)} takes {limit}"
         raise RequestError("wrong_length", message)
     return lengths[lengths > 0].data
-
-
-def check_neurons(request: Request, d_hidden: int) -> None:
-    named = [index for index, _ in request.edits]
-    if request.reading:
-        named += request.reading.neurons
-    if max(named, default=0) >= d_hidden:
-        raise RequestError("bad_option", f"there is no neuron {max(named)}; this layer has 0 to {d_hidden - 1}")

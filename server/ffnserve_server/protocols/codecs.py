@@ -44,7 +44,8 @@ def media_type_of(content_type: bytes) -> bytes:
     )
 
 
-def decode_raw(body: Body, dtype: np.dtype[Any], expected: Expected) -> Embeddings:
+def decode_raw(body: Body, dtype: np.dtype[Any], expected: Expected) -> Array:
+    """Bytes -> [tokens, width], in the same memory"""
     row_bytes = expected.width * dtype.itemsize
     tokens, rest = divmod(len(body), row_bytes)
     if rest:
@@ -53,7 +54,7 @@ def decode_raw(body: Body, dtype: np.dtype[Any], expected: Expected) -> Embeddin
             f"{len(body)} bytes are not whole rows: {expected} values, which are "
             f"{row_bytes} bytes in {dtype}. The width or dtype is wrong, or the body is cut off",
         )
-    return Embeddings(np.ndarray((tokens, expected.width), dtype, body), (tokens,), dtype)
+    return np.ndarray((tokens, expected.width), dtype, body)
 
 
 def raw_bytes(array: Array) -> Body:

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator
 
 from ..core.settings import Settings
-from ..core.ticket import Step, Steps, Ticket
+from ..core.ticket import PAUSE, Steps, Ticket
 from ..errors import RequestError, quoted, too_large
 from .messages import Body, Head
 
@@ -36,7 +36,7 @@ def inflate(body: Body, window_bits: int, is_json: bool, settings: Settings, tic
         ticket.hold(len(piece))
         inflated += piece
         if number:
-            yield Step.PAUSE
+            yield PAUSE
     return memoryview(inflated)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.request import FLOAT32, Request
+from ..core.request import FLOAT32, Lengths
 from ..core.ticket import Steps, Ticket
 from ..engine import Array
 from ..errors import RequestError, quoted, wrong_width
@@ -54,25 +54,24 @@ class Embeddings:
             return len(self.sizes)
         return self.axes[0] if len(self.axes) == 2 else 0
 
-    def fill(self, request: Request, ticket: Ticket) -> Steps[None]:
-        """Gives the request its real rows. If the layout marks off sequences, the request's `lengths` are theirs."""
+    def unpack(self, lengths: Lengths, ticket: Ticket) -> Steps[tuple[Array, Lengths]]:
+        """The real rows [tokens, width], and the lengths of their sequences. `lengths` is the caller's option."""
         values, sizes = self.values, self.sizes
         if values.ndim == 2 and sizes is None:
-            request.rows = values
-            return
+            return values, lengths
         if not values.flags.c_contiguous:
             ticket.hold(values.nbytes)
-        rows = yield from ticket.compute(values.nbytes, np.reshape, values, (-1, values.shape[-1]))
+        rows: Array = yield from ticket.compute(values.nbytes, values.reshape, (-1, values.shape[-1]))
         if values.ndim == 3 and self.tokens:
             sizes = np.broadcast_to(self.axes[1], self.axes[0])
-        if sizes is not None:
-            ticket.hold(8 * len(sizes))
-            if request.lengths is None:
-                request.lengths = sizes
-            else:
-                ticket.hold(rows.nbytes + len(rows))
-                rows = yield from ticket.compute(rows.nbytes, self._without_padding, rows, sizes, request.lengths)
-        request.rows = rows
+        if sizes is None:
+            return rows, lengths
+        ticket.hold(8 * len(sizes))
+        if lengths is None:
+            return rows, sizes
+        ticket.hold(rows.nbytes + len(rows))
+        rows = yield from ticket.compute(rows.nbytes, self._without_padding, rows, sizes, lengths)
+        return rows, lengths
 
     def copied_bytes(self, width: int) -> int:
         """The memory that `pack` takes, for results of this width."""

@@ -14,7 +14,7 @@ import numpy as np
 import orjson
 import simdjson
 
-from ..core.ticket import Step, Steps, Ticket
+from ..core.ticket import PAUSE, Steps, Ticket
 from ..engine import Array
 from ..errors import RequestError, too_large
 from .messages import Body
@@ -56,7 +56,7 @@ def read_document(body: Body, path: Path, ticket: Ticket) -> Steps[tuple[Any, Te
         return _parse(body), None
     reader = _TensorReader(body, start, ticket)
     while reader.read_piece():
-        yield Step.PAUSE
+        yield PAUSE
     if (size := start + len(body) - reader.position) > MAX_ENVELOPE_BYTES:
         raise too_large("JSON around the numbers", size, "the server", MAX_ENVELOPE_BYTES)
     return _parse(b"".join((body[:start], b"[]", body[reader.position :]))), reader.tensor()
@@ -85,7 +85,7 @@ def _find_list(body: Body, path: Path) -> Steps[int | None]:
         elif not text:
             del keys[-1:]
         if count % _TOKENS_IN_A_STEP == 0:
-            yield Step.PAUSE
+            yield PAUSE
     return None
 
 

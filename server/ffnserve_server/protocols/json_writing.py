@@ -5,7 +5,7 @@ import math
 import numpy as np
 import orjson
 
-from ..core.ticket import Step, Steps
+from ..core.ticket import PAUSE, Steps
 from ..engine import Array
 from .messages import Body
 
@@ -29,7 +29,7 @@ def write_array(array: Array, chunks: list[Body]) -> Steps[None]:
             chunks.append(_dump_items(array[start : start + count]))
         else:
             yield from write_array(array[start], chunks)
-        yield Step.PAUSE
+        yield PAUSE
     chunks.append(b"]")
 
 
@@ -39,7 +39,7 @@ def write_sequences(rows: Array, sizes: Array, chunks: list[Body]) -> Steps[None
     while first < len(sizes):
         chunks.append(b"," if first else b"[")
         if first:
-            yield Step.PAUSE
+            yield PAUSE
         ends = np.cumsum(sizes[first : first + _SEQUENCES_IN_A_STEP])
         count = int(np.count_nonzero(ends * rows.shape[1] <= NUMBERS_IN_A_STEP))
         stops = (row + ends[: count or 1]).tolist()

@@ -1,13 +1,14 @@
 """A request and its reply as a protocol sees them, whatever carried their bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from ..core.request import Result
-from ..core.ticket import Steps
+from ..core.ticket import Steps, Ticket
 
 Body = bytes | memoryview
-Headers = list[tuple[bytes, bytes]]
+# These say how a body is to be read. A call may depend on no other header.
+BODY_HEADERS = (b"content-type", b"content-encoding", b"inference-header-content-length")
 
 
 class Head(NamedTuple):
@@ -21,26 +22,39 @@ class Head(NamedTuple):
 
 class Reply(NamedTuple):
     status: int
-    headers: Headers  # The transport adds the length and the request's id.
+    headers: bytes  # Each is a line as HTTP/1.1 writes it. The transport adds the length and the request's id.
     chunks: Sequence[Body]
 
 
 class Call(Protocol):
-    """One request to an inference route. Making one checks all that can be checked before the body comes."""
+    """What a head asks of an inference route. Making one checks all that can be checked before the body comes.
 
+    It keeps nothing of any one request, so it serves all that have the same URL and the same BODY_HEADERS.
+    """
+
+    model_name: str
+    timeout: float | None
     is_json: bool
 
     def expected_bytes(self, size: int, sample: bytes) -> int:
         """About how much memory a body of `size` bytes will need, with its reply. `sample` is how the body starts."""
 
-    def answer(self, body: Body) -> Steps[Reply]:
+    def answer(self, ticket: Ticket, body: Body) -> Steps[Reply]:
         """Decodes the body, has the service run it, and encodes the result."""
 
 
-def result_headers(media_type: bytes, result: Result) -> Headers:
-    timing = b"queue;dur=%.3f, compute;dur=%.3f" % (result.queue_seconds * 1e3, result.compute_seconds * 1e3)
-    return [
-        (b"content-type", media_type),
-        (b"x-model-fingerprint", result.fingerprint.encode()),
-        (b"server-timing", timing),
-    ]
+def result_headers(media_type: bytes, result: Result) -> bytes:
+    return b"content-type: %b\r\nx-model-fingerprint: %b\r\nserver-timing: queue;dur=%.3f, compute;dur=%.3f\r\n" % (
+        media_type,
+        result.fingerprint.encode(),
+        result.queue_seconds * 1e3,
+        result.compute_seconds * 1e3,
+    )
+
+
+def header_lines(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+    return b"".join(b"%b: %b\r\n" % header for header in headers)
+
+
+def header_pairs(lines: bytes) -> list[tuple[bytes, bytes]]:
+    return [(name, value) for name, _, value in (line.partition(b": ") for line in lines.splitlines())]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from ..core.request import FLOAT32, NO_ROWS, Request, Result
+from ..core.request import FLOAT32, Result
 from ..core.service import Service
 from ..core.ticket import Steps, Ticket
 from ..engine import Array
@@ -33,9 +33,11 @@ def check_version(version: str) -> None:
 
 
 class OpenInferenceCall:
-    def __init__(self, service: Service, ticket: Ticket, head: Head, model: str, version: str = "1") -> None:
-        self._service, self._ticket, self._name = service, ticket, model
-        self._model = service.pin_model(ticket, model)
+    timeout: float | None = None  # Any timeout is in the body.
+
+    def __init__(self, service: Service, head: Head, model: str, version: str = "1") -> None:
+        self._service, self.model_name = service, model
+        self._model = service.model(model)
         check_version(version)
         declared = head.headers.get(HEADER_LENGTH)
         if declared is not None and not (declared.isdigit() and len(declared) < 16):
@@ -60,50 +62,39 @@ class OpenInferenceCall:
         is_misaligned = item_size == 4 and self._json_bytes % 4 > 0  # Its rows are then copied too.
         return compressed + total + size * is_misaligned
 
-    def answer(self, body: Body) -> Steps[Reply]:
-        service, ticket = self._service, self._ticket
+    def answer(self, ticket: Ticket, body: Body) -> Steps[Reply]:
+        service = self._service
         if self._compression:
             body = yield from inflate(body, self._compression, self.is_json, service.settings, ticket)
-        envelope, array = yield from self._decode(memoryview(body))
-        options = envelope.options()
-        request = Request(
-            self._name,
-            envelope.layer(),
-            options.part,
-            NO_ROWS,
-            options.lengths,
-            options.edit or (),
-            None,
-            options.fingerprint,
-            options.timeout,
-        )
-        program = service.prepare(ticket, request).program
+        envelope, array = yield from self._decode(memoryview(body), ticket)
+        request = envelope.options().request(self.model_name, envelope.layer())
+        plan = self._model.plan(request)
         datatype, binary = envelope.inputs[0].datatype, envelope.wants_binary()
         if datatype == "BF16" and not binary:
             raise RequestError("wrong_type", "BF16 has no JSON form; ask for the output as binary data")
-        embeddings = Embeddings.of(array, Expected(self._name, program.d_in))
+        embeddings = Embeddings.of(array, Expected(self.model_name, plan.d_in))
         embeddings.dtype = _TYPES[datatype]
 
-        numbers = embeddings.tokens * program.d_out
+        numbers = embeddings.tokens * plan.result_width
         text_bytes = 0 if binary else numbers * (FLOAT64_NUMBER_BYTES if datatype == "FP64" else NUMBER_BYTES)
         echo_bytes = len(orjson.dumps(envelope.id)) if envelope.id else 0
         service.check_reply_size((text_bytes or numbers * embeddings.dtype.itemsize) + echo_bytes)
-        yield from embeddings.fill(request, ticket)
-        copied_bytes = embeddings.copied_bytes(program.d_out)
+        request.rows, request.lengths = yield from embeddings.unpack(request.lengths, ticket)
+        copied_bytes = embeddings.copied_bytes(plan.result_width)
         ticket.hold(text_bytes + copied_bytes + 2 * echo_bytes)
-        result = yield from service.infer(ticket, request)
+        result = yield from service.infer(ticket, request, self._model)
         rows = yield from ticket.compute(copied_bytes, embeddings.pack, result.rows)
-        return (yield from self._encode(envelope, [*embeddings.axes, program.d_out], rows, result))
+        return (yield from self._encode(envelope, [*embeddings.axes, plan.result_width], rows, result))
 
-    def _decode(self, body: memoryview) -> Steps[tuple[Envelope, Array]]:
+    def _decode(self, body: memoryview, ticket: Ticket) -> Steps[tuple[Envelope, Array]]:
         if not self.is_json and not self._json_bytes:
             return self._bare_tensor(body)
         if self._json_bytes > len(body):
             message = f"the JSON should take {self._json_bytes} bytes, but the body has {len(body)}"
             raise RequestError("undecodable", message)
         split = len(body) if self.is_json else self._json_bytes
-        document, data = yield from read_document(body[:split], _DATA, self._ticket)
-        envelope = read_envelope(document, self._ticket)
+        document, data = yield from read_document(body[:split], _DATA, ticket)
+        envelope = read_envelope(document, ticket)
         tensor, binary_data = envelope.inputs[0], body[split:]
         if (size := tensor.parameters.get("binary_data_size")) is not None:
             values = _binary_values(tensor, size, binary_data)
@@ -117,18 +108,18 @@ class OpenInferenceCall:
 
     def _bare_tensor(self, body: Body) -> tuple[Envelope, Array]:
         """A body with no JSON is rows in float32, and asks for the same back."""
-        width = self._model.program(self._name, None, "block").d_in
-        rows = decode_raw(body, FLOAT32, Expected(self._name, width)).values
+        width = self._model.program(self.model_name, None, "block").d_in
+        rows = decode_raw(body, FLOAT32, Expected(self.model_name, width))
         tensor = Input.model_construct(name="embeddings", datatype="FP32", shape=list(rows.shape))
         return Envelope(inputs=[tensor], parameters={"binary_data_output": True}), rows
 
     def _encode(self, envelope: Envelope, shape: list[int], rows: Array, result: Result) -> Steps[Reply]:
         tensor: dict[str, Any] = {"name": "output", "datatype": envelope.inputs[0].datatype, "shape": shape}
-        fields = {"model_name": self._name, "model_version": "1", "id": envelope.id or "", "outputs": [tensor]}
+        fields = {"model_name": self.model_name, "model_version": "1", "id": envelope.id or "", "outputs": [tensor]}
         if envelope.wants_binary():
             tensor["parameters"] = {"binary_data_size": rows.nbytes}
             text = orjson.dumps(fields)
-            headers = [*result_headers(RAW, result), (HEADER_LENGTH, b"%d" % len(text))]
+            headers = result_headers(RAW, result) + b"%b: %d\r\n" % (HEADER_LENGTH, len(text))
             return Reply(200, headers, [text, raw_bytes(rows)])
         ending = b"}]}"  # It closes the tensor, the list of outputs and the reply.
         chunks: list[Body] = [orjson.dumps(fields).removesuffix(ending), b',"data":']

@@ -1,7 +1,6 @@
 """The query parameters of the inference routes."""
 
 from collections import Counter
-from functools import lru_cache
 from typing import Annotated, Literal, Self, TypeVar
 from urllib.parse import parse_qsl
 
@@ -16,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from ..core.request import NO_ROWS, Reading, Request
 from ..core.ticket import Ticket
 from ..errors import RequestError, quoted
 from ..format.manifest import Part
@@ -23,8 +23,9 @@ from ..format.manifest import Part
 # A list in an option may have this many items. More would hold up the loop while they were checked.
 MAX_ITEMS = 1 << 17
 _MAX_OPTIONS = 32
-# Callers repeat themselves, and checking costs as much as a small request, so queries up to this length are cached.
-_SHORT_QUERY_BYTES = 512
+_DEFAULT_TOP_K = 10
+# Options of up to this length are too small to be worth counting.
+SHORT_TEXT_BYTES = 512
 # As Python objects, options take about this many times the bytes of their text.
 _PARSED_FACTOR = 16
 
@@ -77,6 +78,23 @@ class Options(BaseModel):
     fingerprint: str | None = Field(None, description="Answer 409 unless the model still has this fingerprint")
     timeout: float | None = Field(None, gt=0, allow_inf_nan=False, description="A deadline in seconds")
 
+    def request(self, model: str, layer: str | None) -> Request:
+        """What these options ask for. It has no rows yet."""
+        return Request(
+            model=model,
+            layer=layer,
+            part=self.part,
+            rows=NO_ROWS,
+            lengths=self.lengths,
+            edits=self.edit or (),
+            reading=self._reading(),
+            fingerprint=self.fingerprint,
+            timeout=self.timeout,
+        )
+
+    def _reading(self) -> Reading | None:
+        return None
+
 
 class NeuronOptions(Options):
     top_k: int | None = Field(None, ge=1, description="The largest by absolute value, descending; 10 unless given")
@@ -87,6 +105,9 @@ class NeuronOptions(Options):
         if self.top_k and self.neurons:
             raise ValueError("give either top_k or neurons, not both")
         return self
+
+    def _reading(self) -> Reading:
+        return Reading(self.neurons or (), self.top_k or _DEFAULT_TOP_K)
 
 
 Kind = TypeVar("Kind", bound=Options)
@@ -108,21 +129,7 @@ def validated(kind: type[Kind], values: dict[str, object]) -> Kind:
         raise RequestError("bad_option", message) from None
 
 
-def query_options(kind: type[Kind], query: bytes, ticket: Ticket) -> Kind:
-    if len(query) <= _SHORT_QUERY_BYTES:
-        options: Kind = _parse_short_query(kind, query)
-        return options
-    hold_parsed(len(query), ticket)
-    return _parse_query(kind, query)
-
-
-def hold_parsed(text_bytes: int, ticket: Ticket) -> None:
-    """Charges the budget for long options, which stay in memory for as long as their request does."""
-    if text_bytes > _SHORT_QUERY_BYTES:
-        ticket.hold(_PARSED_FACTOR * text_bytes)
-
-
-def _parse_query(kind: type[Kind], query: bytes) -> Kind:
+def parse_options(kind: type[Kind], query: bytes) -> Kind:
     pairs = parse_qsl(query.decode("latin-1"), keep_blank_values=True)
     for name, count in Counter(name for name, _ in pairs).items():
         if count > 1:
@@ -131,4 +138,7 @@ def _parse_query(kind: type[Kind], query: bytes) -> Kind:
     return validated(kind, dict(pairs[:_MAX_OPTIONS]))
 
 
-_parse_short_query = lru_cache(maxsize=256)(_parse_query)
+def hold_parsed(text_bytes: int, ticket: Ticket) -> None:
+    """Charges the budget for long options, which stay in memory for as long as their request does."""
+    if text_bytes > SHORT_TEXT_BYTES:
+        ticket.hold(_PARSED_FACTOR * text_bytes)

@@ -3,7 +3,7 @@
 import orjson
 
 from ..errors import RequestError
-from .messages import Headers, Reply
+from .messages import Reply
 
 STATUSES = {
     "undecodable": 400,
@@ -35,10 +35,11 @@ STATUSES = {
     "unavailable": 503,
     "deadline": 504,
 }
-_EXTRA_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")], 503: [(b"retry-after", b"1")]}
+JSON_TYPE = b"content-type: application/json\r\n"
+_EXTRA_HEADERS = {401: b"www-authenticate: Bearer\r\n", 429: b"retry-after: 1\r\n", 503: b"retry-after: 1\r\n"}
 
 
-def error_reply(error: RequestError, extra_headers: Headers | None = None) -> Reply:
+def error_reply(error: RequestError, allowed_methods: str = "POST") -> Reply:
     status = STATUSES[error.code]
-    headers = [(b"content-type", b"application/json"), *_EXTRA_HEADERS.get(status, []), *(extra_headers or [])]
-    return Reply(status, headers, [orjson.dumps({"error": str(error), "code": error.code})])
+    extra = f"allow: {allowed_methods}\r\n".encode() if status == 405 else _EXTRA_HEADERS.get(status, b"")
+    return Reply(status, JSON_TYPE + extra, [orjson.dumps({"error": str(error), "code": error.code})])

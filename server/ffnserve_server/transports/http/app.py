@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from ...core.service import Service
 from ...errors import RequestError, quoted
 from ...protocols import native
+from ...protocols.messages import header_pairs
 from ...protocols.open_inference import OpenInferenceCall
 from ...protocols.options import NeuronOptions, Options
 from ...protocols.status import error_reply
@@ -70,10 +71,10 @@ async def describe_layer(model: str, layer: str, service: Current) -> ModelInfo:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    extra: dict[str, str] = {}
+    allowed = ""
     if isinstance(error, HTTPException) and error.status_code == 405:
-        extra.update(error.headers or {})
-        error = RequestError("wrong_method", f"this route takes {extra['Allow']}, not {request.method}")
+        allowed = (error.headers or {})["Allow"]
+        error = RequestError("wrong_method", f"this route takes {allowed}, not {request.method}")
     elif isinstance(error, HTTPException):
         path = request.scope["path"]
         hint = (
@@ -84,8 +85,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
         first = error.errors()[0]
         error = RequestError("bad_option", f"{first['loc'][-1]} is {quoted(first['input'])}: {first['msg']}")
     assert isinstance(error, RequestError)
-    status, headers, (body,) = error_reply(error)
-    return Response(body, status, {name.decode(): value.decode() for name, value in headers} | extra)
+    status, headers, (body,) = error_reply(error, allowed)
+    return Response(body, status, {name.decode(): value.decode() for name, value in header_pairs(headers)})
 
 
 def create_gateway(service: Service) -> Gateway:

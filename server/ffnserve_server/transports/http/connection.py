@@ -6,17 +6,15 @@ gone. If more bytes come, it keeps them unparsed and stops reading, so pipelinin
 
 import asyncio
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, cast
-from urllib.parse import unquote
 
 import httptools
 
 from ...errors import RequestError, overloaded, quoted
-from ...protocols.messages import Head, Reply
+from ...protocols.messages import Reply
 from ...protocols.status import error_reply
 from .exchange import Exchange, request_id
-from .gateway import CACHED_URL_BYTES, Gateway
+from .gateway import Gateway
 from .parser import Message, RequestParser
 from .writer import Writer
 
@@ -55,9 +53,9 @@ class Connection(asyncio.BufferedProtocol):
         self._exchange: Exchange | None = None
         self._request_id = b""
         self._replied = self._delivered = False
-        self._bypassing = False  # The rest of its body has a known length, and is read without the parser.
+        self._missing = 0  # This much of a body of known length is still to come. It is read without the parser.
         self._in_place = False  # The read in progress goes straight into the exchange's memory.
-        self._advancing = self._paused = self._stopping = self._finished = False
+        self._paused = self._stopping = self._finished = False
         # `review` compares these with what it saw last.
         self._reads = self._answers = 0
         self._may_have_unsent = False
@@ -83,20 +81,15 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.abort()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        if not self._bypassing:
+        if not self._missing:
             return self._read_buffer
         room = self._exchange.room() if self._exchange and not self._replied else None
         self._in_place = room is not None
-        return (self._read_buffer if room is None else room)[: self._messages[0].missing]
+        return (self._read_buffer if room is None else room)[: self._missing]
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._reads += 1
-        if self._finished:
-            return
-        if self._bypassing:
-            self._read_past_parser(nbytes)
-        elif self._unparsed or self._failure or (self._messages and self._messages[0].complete):
-            self._keep_for_later(self._read_buffer[:nbytes])
+        if self._messages or self._unparsed or self._failure or self._finished:
+            self._continue_reading(nbytes)
         else:
             self._parse(self._read_buffer[:nbytes])
             self._advance()
@@ -112,7 +105,7 @@ class Connection(asyncio.BufferedProtocol):
     def shutdown(self) -> None:
         """Closes once the request in hand, if there is one, has its reply."""
         self._stopping = True
-        if self._exchange is None or self._delivered:
+        if not self._is_answering():
             self._close()
 
     def abort(self) -> None:
@@ -123,7 +116,7 @@ class Connection(asyncio.BufferedProtocol):
         """Drops a peer that sends no request, stops sending its body, or does not take its reply."""
         unsent = self._writer.unsent_bytes() if self._may_have_unsent else 0
         self._may_have_unsent = bool(unsent)
-        in_hand = self._exchange is not None and not self._delivered
+        in_hand = self._is_answering()
         if (self._answers, in_hand) != self._phase:
             self._phase, self._phase_began, self._progress = (self._answers, in_hand), now, None
         # While a reply waits, only taking it is progress. Sending us more is not.
@@ -134,34 +127,57 @@ class Connection(asyncio.BufferedProtocol):
         if unsent:
             overdue, self._phase_began = stalled, now
         elif in_hand:
-            overdue = not self._messages[0].complete and (stalled or now - self._phase_began > timeout + STALL_SECONDS)
+            overdue = self._messages[0].ending is None and (
+                stalled or now - self._phase_began > timeout + STALL_SECONDS
+            )
         else:
             overdue = self._finished or now - self._phase_began > IDLE_SECONDS
         if overdue:
             self.abort()
 
+    def _continue_reading(self, size: int) -> None:
+        """These bytes are not the start of a request on an idle connection."""
+        self._reads += 1
+        if self._finished:
+            return
+        if self._missing:
+            self._read_past_parser(size)
+        elif self._unparsed or self._failure or self._messages[0].ending is not None:
+            self._keep_for_later(self._read_buffer[:size])
+        else:
+            self._parse(self._read_buffer[:size])
+            self._advance()
+
     def _parse(self, data: memoryview) -> None:
         """Feeds the parser until the first message is complete, and keeps the rest."""
-        parser, messages = self._parser, self._messages
+        parser = self._parser
         try:
-            while data and not (messages and messages[0].complete):
-                size = (messages and messages[0].missing) or _FEED_BYTES
-                if len(data) <= size:
-                    parser.feed(data)
-                    break
-                parser.feed(data[:size])
-                data = data[size:]
+            if len(data) <= _FEED_BYTES:
+                parser.feed(data)
             else:
-                if data:
-                    self._keep_for_later(data)
+                self._parse_in_parts(data)
         except httptools.HttpParserError as error:
             self._failure = _not_http(str(error))
-        if parser.head_bytes > _USUAL_HEAD_BYTES:
+        if parser.fed_bytes > _USUAL_HEAD_BYTES and not parser.chunks:
             self._check_large_head()
+
+    def _parse_in_parts(self, data: memoryview) -> None:
+        messages = self._messages
+        while data:
+            if messages and messages[0].ending is not None:
+                return self._keep_for_later(data)
+            size = self._unparsed_body_bytes() or _FEED_BYTES
+            self._parser.feed(data[:size])
+            data = data[size:]
+
+    def _unparsed_body_bytes(self) -> int:
+        """Of the incomplete message in hand, if its length is known and the parser has had all of it so far."""
+        declared = _declared_length(self._messages[0]) if self._messages else 0
+        return declared and declared - sum(map(len, self._parser.chunks))
 
     def _check_large_head(self) -> None:
         large_heads = self._shared.large_heads
-        if self._parser.head_bytes > MAX_HEAD_BYTES:
+        if self._parser.fed_bytes > MAX_HEAD_BYTES:
             self._failure = _not_http("its headers are too large")
         elif self in large_heads or len(large_heads) < _MAX_LARGE_HEADS:
             large_heads.add(self)
@@ -175,81 +191,86 @@ class Connection(asyncio.BufferedProtocol):
 
     def _advance(self) -> None:
         """Gives the first message, or what has come of it, to its exchange."""
-        message = self._messages[0] if self._messages else None
-        if self._failure and not (message and message.complete):
-            return self._refuse_and_close(self._failure)
-        if message is None:
+        if not self._messages:
+            if self._failure:
+                self._refuse_and_close(self._failure)
             return
-        self._advancing = True  # A reply may come from within these calls. Moving on from it waits until they are over.
-        try:
-            exchange = self._exchange or self._open(message)
-        except RequestError as error:
-            return self._refuse_and_close(error)
-        chunks, message.chunks = message.chunks, []
-        if not self._replied:
-            if message.complete:
-                exchange.finish(b"".join(chunks))
-            elif chunks:
-                exchange.receive(b"".join(chunks))
-        if message.missing:
-            self._bypassing = True
-            self._parser.restart()
-        self._advancing = False
-        if self._delivered and message.complete:
+        message = self._messages[0]
+        if message.ending is None:
+            self._advance_upload(message)
+        elif self._delivered:
             self._move_on()
+        elif not self._replied and (exchange := self._exchange or self._open(message)):
+            ending, message.ending = message.ending, b""
+            exchange.finish(ending)
 
-    def _open(self, message: Message) -> Exchange:
-        url, headers = message.url, message.headers
-        path, query = _split_short_url(url) if len(url) <= CACHED_URL_BYTES else _split_url(url)
-        if b"transfer-encoding" in headers and headers[b"transfer-encoding"].strip().lower() != b"chunked":
-            shown = quoted(headers[b"transfer-encoding"].decode("latin-1"))
-            raise RequestError("unsupported_encoding", f"Transfer-Encoding is {shown}; use chunked or none")
+    def _advance_upload(self, message: Message) -> None:
+        if self._failure:
+            return self._refuse_and_close(self._failure)
+        if not self._exchange and not self._replied:
+            if exchange := self._open(message):
+                exchange.expect(_declared_length(message))
+            if not self._replied and _awaits_permission(message):
+                self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if self._finished:
+            return
+        self._missing = self._unparsed_body_bytes()
+        if self._missing:
+            self._parser.restart()
+        if self._parser.chunks:
+            chunk = self._parser.take_chunks()
+            if self._exchange and not self._replied:
+                self._exchange.receive(chunk)
+
+    def _open(self, message: Message) -> Exchange | None:
+        """Gives None if it refused the message."""
+        headers = message.headers
         self._request_id = request_id(headers)
-        self._exchange = self._gateway.open(Head(message.method, path, query, headers), self._request_id, self._send)
-        if self._delivered:
-            self._exchange.close(delivered=True)
-        elif not message.complete and not self._replied and _awaits_permission(message):
-            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        try:
+            if b"transfer-encoding" in headers:
+                _check_transfer_encoding(message)
+            self._exchange = self._gateway.open(message.method, message.url, headers, self._request_id, self._send)
+        except RequestError as error:
+            self._send(error)
+            return None
         return self._exchange
 
     def _read_past_parser(self, size: int) -> None:
-        message, exchange = self._messages[0], self._exchange
-        assert exchange is not None
-        if self._in_place:
-            exchange.filled(size)
-        elif not self._replied:
-            exchange.receive(self._read_buffer[:size])
-        if self._finished:
-            return
-        message.missing -= size
-        if not message.missing:
-            message.complete, self._bypassing = True, False
+        self._missing -= size
+        if self._exchange and not self._replied:
+            if self._in_place:
+                self._exchange.filled(size)
+            else:
+                self._exchange.receive(self._read_buffer[:size])
+        if not self._missing and not self._finished:
+            self._messages[0].ending = b""
             self._advance()
 
-    def _send(self, reply: Reply) -> None:
+    def _send(self, outcome: Reply | RequestError) -> None:
         """The body may still be coming. It is then read and dropped, as many clients write it all before they read."""
         message = self._messages[0]
-        if self._stopping or (not message.complete and _awaits_permission(message)):
+        if self._stopping or (message.ending is None and _awaits_permission(message)):
             message.keep_alive = False  # A caller that was not told to continue may or may not send its body.
         self._replied = self._may_have_unsent = True
+        reply = outcome if isinstance(outcome, Reply) else error_reply(outcome)
         if self._writer.send(reply, self._request_id, message.keep_alive, message.method != b"HEAD"):
             self._after_delivery()
 
     def _after_delivery(self) -> None:
-        self._delivered = True
         self._answers += 1
         if self._exchange:
-            self._exchange.close(delivered=True)
-        if self._stopping:
-            self._close()
-        elif self._messages[0].complete and not self._advancing:
+            self._exchange.close(True)
+            self._exchange = None
+        if self._messages[0].ending is None and not self._stopping:
+            self._delivered = True
+        else:
             self._move_on()
 
     def _move_on(self) -> None:
         """Ends the message in hand, which has been both read and answered."""
-        if self._finished or not self._messages.popleft().keep_alive:
+        self._replied = self._delivered = False
+        if not self._messages.popleft().keep_alive or self._stopping:
             return self._close()
-        self._exchange, self._replied, self._delivered = None, False, False
         if self._shared.large_heads:
             self._shared.large_heads.discard(self)
         if self._messages or self._paused or self._failure:
@@ -257,16 +278,19 @@ class Connection(asyncio.BufferedProtocol):
             asyncio.get_running_loop().call_soon(self._take_up_pipelined)
 
     def _take_up_pipelined(self) -> None:
-        if self._finished or (self._exchange and not self._paused):
+        if self._finished or self._is_answering():
             return
-        if self._unparsed and not self._failure and not (self._messages and self._messages[0].complete):
+        if self._unparsed and not self._failure and not (self._messages and self._messages[0].ending is not None):
             data, self._unparsed = self._unparsed, b""
             self._parse(memoryview(data))
         if self._paused and not self._unparsed:
             self._paused = False
             self._transport.resume_reading()
-        if self._exchange is None:
-            self._advance()
+        self._advance()
+
+    def _is_answering(self) -> bool:
+        """Whether a message is in hand, and its reply has not left."""
+        return self._exchange is not None or (self._replied and not self._delivered)
 
     def _refuse_and_close(self, error: RequestError) -> None:
         """For bytes that cannot be read as a request. Nothing after them can be trusted either."""
@@ -285,23 +309,25 @@ class Connection(asyncio.BufferedProtocol):
 
     def _give_up(self) -> None:
         """Drops all that is in hand. Nothing more is read or answered."""
-        self._finished, self._bypassing, self._unparsed = True, False, b""
+        self._finished, self._missing, self._unparsed = True, 0, b""
+        self._replied = self._delivered = False
         self._writer.discard()
         if self._exchange:
-            self._exchange.close(delivered=self._delivered)
+            self._exchange.close(delivered=False)
             self._exchange = None
 
 
-def _split_url(url: bytes) -> tuple[str, bytes]:
-    """Its decoded path, and its query."""
-    try:
-        parts = httptools.parse_url(url)
-    except httptools.HttpParserInvalidURLError:
-        raise _not_http("its URL is malformed, or longer than 64 KiB") from None
-    return unquote((parts.path or b"/").decode(errors="replace")), parts.query or b""
+def _declared_length(message: Message) -> int:
+    """A chunked body declares none, and gets 0. The parser has checked that this is a number."""
+    return int(message.headers.get(b"content-length", b"").lstrip(b"0").strip() or 0)
 
 
-_split_short_url = lru_cache(maxsize=1024)(_split_url)
+def _check_transfer_encoding(message: Message) -> None:
+    """The parser takes a body out of its chunks, but would leave any other coding in place."""
+    coding = message.headers[b"transfer-encoding"]
+    if coding.strip().lower() != b"chunked":
+        shown = quoted(coding.decode("latin-1"))
+        raise RequestError("unsupported_encoding", f"Transfer-Encoding is {shown}; use chunked or none")
 
 
 def _awaits_permission(message: Message) -> bool:

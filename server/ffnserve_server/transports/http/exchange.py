@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import re
 import secrets
 from collections.abc import Awaitable, Callable
@@ -11,14 +10,12 @@ from typing import Protocol
 import numpy as np
 
 from ...core.service import Service
-from ...errors import RequestError, our_fault, too_large
+from ...core.ticket import Ticket, explain
+from ...errors import RequestError
 from ...protocols.messages import Body, Call, Head, Reply
-from ...protocols.status import error_reply
 
-log = logging.getLogger("ffnserve")
-
-# It is called at most once, perhaps before the body has come.
-Send = Callable[[Reply], None]
+# It is called at most once, perhaps before the body has come, and never after the exchange is closed.
+Send = Callable[[Reply | RequestError], None]
 # It answers a request that is not for inference, given its head and the start of its body.
 Responder = Callable[[Head, bytes], Awaitable[Reply]]
 
@@ -38,6 +35,9 @@ def request_id(headers: dict[bytes, bytes]) -> bytes:
 class Exchange(Protocol):
     """Once it has sent its reply, it gets no more of the body."""
 
+    def expect(self, declared: int) -> None:
+        """Call this first, unless the whole body is in hand. `declared` is its length, or 0 if it is chunked."""
+
     def receive(self, chunk: Body) -> None:
         """Takes some of the body. More will follow."""
 
@@ -56,20 +56,19 @@ class Exchange(Protocol):
 class InferenceExchange:
     """It gathers the body within the limits, and has the ticket run the route's call on it."""
 
-    __slots__ = ("_buffer", "_call", "_declared", "_sample", "_send", "_service", "_size", "ticket")
+    __slots__ = ("_buffer", "_call", "_declared", "_sample", "_service", "_size", "ticket")
 
-    def __init__(self, service: Service, request_id: bytes, send: Send) -> None:
-        self._service = service
-        self._send: Send | None = send
-        self.ticket = service.admit(request_id, self._reply)
+    def __init__(self, service: Service, call: Call, ticket: Ticket) -> None:
+        self._service, self._call, self.ticket = service, call, ticket
         self._buffer: memoryview | bytearray | None = None
-        self._size = 0
 
-    def begin(self, call: Call, head: Head) -> None:
-        self._call = call
-        self._declared = int(head.headers.get(b"content-length", 0))  # A chunked body declares none.
-        self._check_size(self._declared)
-        self.ticket.check_room(self._declared)
+    def expect(self, declared: int) -> None:
+        self._declared, self._size = declared, 0
+        try:
+            self._service.check_body_size(declared, self._call.is_json)
+            self.ticket.check_room(declared)
+        except RequestError as error:
+            self.ticket.fail(error)
 
     def receive(self, chunk: Body) -> None:
         try:
@@ -90,8 +89,7 @@ class InferenceExchange:
     def finish(self, chunk: Body) -> None:
         try:
             if self._buffer is None:  # The usual request comes whole, and needs no copy.
-                if len(chunk) != self._declared:
-                    self._check_size(len(chunk))
+                self._service.check_body_size(len(chunk), self._call.is_json)
                 self.ticket.hold(len(chunk))
                 body = chunk
             else:
@@ -99,10 +97,10 @@ class InferenceExchange:
                 body, self._buffer = memoryview(self._buffer)[: self._size], None
         except Exception as error:
             return self.ticket.fail(error)
-        self.ticket.run(self._call.answer(body))
+        self.ticket.run(self._call.answer(self.ticket, body))
 
     def close(self, delivered: bool) -> None:
-        self._send = None
+        self._buffer = None
         self.ticket.close("ok" if delivered else "disconnected")
 
     def _append(self, chunk: Body) -> None:
@@ -112,7 +110,7 @@ class InferenceExchange:
             self._sample = bytes(chunk[:_SAMPLE_BYTES])
             self._buffer = self._reserve_whole_body() if self._declared else bytearray()
         if not self._declared:
-            self._check_size(end)
+            self._service.check_body_size(end, self._call.is_json)
             self.ticket.reserve(self._call.expected_bytes(end, self._sample))
         self.ticket.hold(len(chunk))
         self._buffer[self._size : end] = chunk
@@ -123,20 +121,6 @@ class InferenceExchange:
         # The system supplies these pages only as they are written.
         return np.empty(self._declared, np.uint8).data if self._call.is_json else self._service.buffer(self._declared)
 
-    def _check_size(self, size: int) -> None:
-        settings = self._service.settings
-        if self._call.is_json and size > settings.max_json_bytes and settings.max_json_bytes < settings.max_body_bytes:
-            raise too_large("body", size, "--max-json-bytes", settings.max_json_bytes)
-        if size > settings.max_body_bytes:
-            raise too_large("body", size, "--max-body-bytes", settings.max_body_bytes)
-
-    def _reply(self, outcome: Reply | RequestError) -> None:
-        self._buffer = None
-        if isinstance(outcome, RequestError):
-            outcome = error_reply(outcome, [(b"allow", b"POST")] if outcome.code == "wrong_method" else None)
-        if self._send:
-            self._send(outcome)
-
 
 class OtherExchange:
     """A request for any route but those of inference. It takes no ticket, so probes answer when the server is full."""
@@ -145,6 +129,9 @@ class OtherExchange:
         self._respond, self._head, self._id, self._send = respond, head, request_id, send
         self._body = b""
         self._task: asyncio.Task[None] | None = None
+
+    def expect(self, declared: int) -> None:
+        """Any length will do, as only the start is kept."""
 
     def receive(self, chunk: Body) -> None:
         self._body += chunk[: _OTHER_BODY_BYTES - len(self._body)]
@@ -168,10 +155,7 @@ class OtherExchange:
 
     async def _answer(self) -> None:
         try:
-            reply = await self._respond(self._head, self._body)
-        except RequestError as error:
-            reply = error_reply(error)
-        except Exception:
-            log.exception("request %s failed", self._id.decode(), extra={"request_id": self._id.decode()})
-            reply = error_reply(our_fault())
+            reply: Reply | RequestError = await self._respond(self._head, self._body)
+        except Exception as error:
+            reply = explain(self._id, error)
         self._send(reply)

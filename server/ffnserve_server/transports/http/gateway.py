@@ -6,21 +6,25 @@ FastAPI's middleware and dependency solving cost more than a one-token request's
 import asyncio
 import hmac
 from collections.abc import Callable, Collection, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
+import httptools
 from starlette.routing import compile_path
 
 from ...core.service import Service
 from ...errors import RequestError
-from ...protocols.messages import Call, Head, Reply
+from ...protocols.messages import BODY_HEADERS, Call, Head, Reply
+from ...protocols.options import SHORT_TEXT_BYTES, hold_parsed
+from ...protocols.status import error_reply
 from .exchange import Exchange, InferenceExchange, OtherExchange, Responder, Send, request_id
 
-# The caches of paths and URLs keep none that is longer than this, so their memory is bounded.
-CACHED_URL_BYTES = 1024
-
-# It takes the service, the ticket, the head, and then the path's parameters in order.
+# It takes the service, the head, and then the path's parameters in order. The first of those is the model.
 CallMaker = Callable[..., Call]
+
+# Callers repeat themselves, and making a call costs as much as a small request. Only those with short heads are kept.
+_MAX_KEPT_CALLS = 1024
+_CONTENT_TYPE, _CONTENT_ENCODING, _JSON_LENGTH = BODY_HEADERS
 
 
 class InferenceRoute(NamedTuple):
@@ -39,46 +43,77 @@ class Gateway:
         """`others` answers every other path, and `public` are those of its paths that need no API key."""
         self.service, self._others, self._public = service, others, public
         self._patterns = [(compile_path(route.path)[0], route.call) for route in routes]
-        self._match_short_path = lru_cache(maxsize=1024)(self._match)
         self._key = service.settings.api_key and service.settings.api_key.get_secret_value().encode()
 
-    def open(self, head: Head, request_id: bytes, send: Send) -> Exchange:
-        """If the head alone is reason to refuse, `send` is called before this returns."""
-        match = self._match_short_path(head.path) if len(head.path) <= CACHED_URL_BYTES else self._match(head.path)
-        if not match:
-            return OtherExchange(self._answer_other, head, request_id, send)
-        make_call, parameters = match
-        exchange = InferenceExchange(self.service, request_id, send)
-        try:
-            if self._key:
-                self._check_key(head)
-            if head.method != b"POST":
-                raise RequestError("wrong_method", f"this route takes POST, not {head.method.decode()}")
-            exchange.begin(make_call(self.service, exchange.ticket, head, *parameters), head)
-        except Exception as error:
-            exchange.ticket.fail(error)
-        return exchange
+    def open(self, method: bytes, url: bytes, headers: dict[bytes, bytes], request_id: bytes, send: Send) -> Exchange:
+        """Raises RequestError if the head alone is reason to refuse. `send` is not called before this returns."""
+        service = self.service
+        kept: dict[object, Call] = service.repository.derived if service.state == "ready" else {}
+        key = method, url, headers.get(_CONTENT_TYPE), headers.get(_CONTENT_ENCODING), headers.get(_JSON_LENGTH)
+        call = kept.get(key)
+        if call is None or (self._key and not self._has_key(headers)):
+            head = _head(method, url, headers)
+            match = self._match(head.path)
+            if not match:
+                return OtherExchange(self._answer_other, head, request_id, send)
+            call = self._make_call(head, *match, request_id)
+            if sum(len(text) for text in key if text) <= SHORT_TEXT_BYTES:
+                if len(kept) == _MAX_KEPT_CALLS:
+                    del kept[next(iter(kept))]
+                kept[key] = call
+        ticket = service.admit(request_id, call.model_name, send)
+        if call.timeout:
+            ticket.shorten(call.timeout)
+        if len(url) > SHORT_TEXT_BYTES:
+            try:
+                hold_parsed(len(url), ticket)
+            except RequestError as error:
+                ticket.close(error.code)
+                raise
+        return InferenceExchange(service, call, ticket)
+
+    def open_head(self, head: Head, request_id: bytes, send: Send) -> Exchange:
+        """`open`, for a request whose URL another server has already taken apart."""
+        url = b"%b?%b" % (quote(head.path, errors="replace").encode(), head.query)
+        return self.open(head.method, url, head.headers, request_id, send)
 
     async def answer(self, head: Head, body: bytes) -> Reply:
         """For a caller that has the whole request in hand, as a replica on Ray does."""
-        reply = asyncio.get_running_loop().create_future()
-        exchange = self.open(head, request_id(head.headers), reply.set_result)
+        outcome: asyncio.Future[Reply | RequestError] = asyncio.get_running_loop().create_future()
         try:
-            if not reply.done():
-                exchange.finish(body)
-            answered: Reply = await asyncio.shield(reply)
-            return answered
+            exchange = self.open_head(head, request_id(head.headers), outcome.set_result)
+        except RequestError as error:
+            return error_reply(error)
+        try:
+            exchange.finish(body)
+            reply = await asyncio.shield(outcome)
         finally:
-            exchange.close(delivered=reply.done())
+            exchange.close(delivered=outcome.done())
+        return error_reply(reply) if isinstance(reply, RequestError) else reply
+
+    def _make_call(self, head: Head, make_call: CallMaker, parameters: tuple[str, ...], request_id: bytes) -> Call:
+        service, model_name = self.service, ""
+        try:
+            self._check_key(head)
+            if head.method != b"POST":
+                raise RequestError("wrong_method", f"this route takes POST, not {head.method.decode()}")
+            if service.state == "ready" and parameters[0] in service.repository.models:
+                model_name = parameters[0]
+            return make_call(service, head, *parameters)
+        except Exception as error:
+            raise service.refuse(request_id, model_name, error) from None
 
     async def _answer_other(self, head: Head, body: bytes) -> Reply:
-        if self._key and head.path not in self._public:
+        if head.path not in self._public:
             self._check_key(head)
         return await self._others(head, body)
 
+    def _has_key(self, headers: dict[bytes, bytes]) -> bool:
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._key or b"")
+
     def _check_key(self, head: Head) -> None:
-        scheme, _, token = head.headers.get(b"authorization", b"").partition(b" ")
-        if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._key or b""):
+        if self._key and not self._has_key(head.headers):
             message = "the API key is missing or wrong; send the header Authorization: Bearer KEY"
             raise RequestError("unauthorized", message)
 
@@ -87,3 +122,11 @@ class Gateway:
             if found := pattern.fullmatch(path):
                 return make_call, found.groups()
         return None
+
+
+def _head(method: bytes, url: bytes, headers: dict[bytes, bytes]) -> Head:
+    try:
+        parts = httptools.parse_url(url)
+    except httptools.HttpParserInvalidURLError:
+        raise RequestError("undecodable", "the request's URL is malformed, or longer than 64 KiB") from None
+    return Head(method, unquote((parts.path or b"/").decode(errors="replace")), parts.query or b"", headers)

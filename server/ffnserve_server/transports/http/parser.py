@@ -4,11 +4,13 @@ from collections import deque
 
 import httptools
 
+from ...protocols.messages import BODY_HEADERS
+
 # Other headers are dropped as they are parsed, so that a flood of small ones takes no memory.
 _KEPT_HEADERS = frozenset(
     (
-        *(b"authorization", b"connection", b"content-encoding", b"content-length", b"content-type", b"expect"),
-        *(b"host", b"inference-header-content-length", b"transfer-encoding", b"x-request-id"),
+        *BODY_HEADERS,
+        *(b"authorization", b"connection", b"content-length", b"expect", b"transfer-encoding", b"x-request-id"),
     )
 )
 # When one of these comes twice, it means both values. Keeping only one would misread the body.
@@ -18,20 +20,21 @@ _LIST_HEADERS = frozenset((b"content-encoding", b"transfer-encoding"))
 class Message:
     """A request whose head has been parsed."""
 
-    __slots__ = ("chunks", "complete", "headers", "keep_alive", "method", "missing", "url")
+    __slots__ = ("ending", "headers", "keep_alive", "method", "url")
 
     def __init__(self, method: bytes, url: bytes, headers: dict[bytes, bytes], keep_alive: bool) -> None:
-        self.method, self.url, self.headers, self.keep_alive = method, url, headers, keep_alive
-        self.chunks: list[bytes] = []  # The connection has not yet taken these pieces of the body.
-        self.missing = int(headers.get(b"content-length", 0))  # A chunked body does not say, so it has 0 here.
-        self.complete = False
+        self.method, self.url = method, url
+        self.headers, self.keep_alive = headers, keep_alive
+        # Once the message is complete, this is the part of its body that was not taken earlier. Usually that is all.
+        self.ending: bytes | None = None
 
 
 class RequestParser:
     def __init__(self) -> None:
         self.messages: deque[Message] = deque()
-        # This many bytes have come since the last byte of a body, or the end of a request.
-        self.head_bytes = 0
+        self.chunks: list[bytes] = []  # These pieces of the last message's body have not been taken.
+        self.on_body = self.chunks.append
+        self.fed_bytes = 0  # This counts from the end of the last request, or from when chunks were last taken.
         self.restart()
 
     def restart(self) -> None:
@@ -44,17 +47,24 @@ class RequestParser:
     def close(self) -> None:
         del self._parser  # It refers back to this object.
         self.messages.clear()
+        self.chunks.clear()
         self._url, self._headers = b"", {}
 
     def feed(self, data: memoryview) -> None:
         """Raises httptools.HttpParserError if the bytes are not HTTP."""
-        self.head_bytes += len(data)
+        self.fed_bytes += len(data)
         while True:
             try:
                 return self._parser.feed_data(data)
             except httptools.HttpParserUpgrade as upgrade:
                 data = data[upgrade.args[0] :]
                 self._decline_upgrade(self.messages.pop())
+
+    def take_chunks(self) -> bytes:
+        taken = b"".join(self.chunks)
+        self.chunks.clear()
+        self.fed_bytes = 0
+        return taken
 
     def _decline_upgrade(self, message: Message) -> None:
         """httptools ends a request that offers an upgrade at its head. Parsing it without the offer finds its body."""
@@ -71,7 +81,7 @@ class RequestParser:
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
         if name in _KEPT_HEADERS:
-            if name in self._headers and name in _LIST_HEADERS:
+            if name in _LIST_HEADERS and name in self._headers:
                 value = b"%b, %b" % (self._headers[name][:80], value)  # It will be refused, so its start is enough.
             self._headers[name] = value
 
@@ -83,15 +93,7 @@ class RequestParser:
         self.messages.append(Message(parser.get_method(), self._url, headers, keep_alive))
         self._url, self._headers = b"", {}
 
-    def on_body(self, chunk: bytes) -> None:
-        message = self.messages[-1]
-        message.chunks.append(chunk)
-        if message.missing:
-            message.missing -= len(chunk)
-        self.head_bytes = 0
-
     def on_message_complete(self) -> None:
-        self.messages[-1].complete = True
-        self.head_bytes = 0
+        self.messages[-1].ending = self.take_chunks()
         if self._headers:
             self._headers = {}  # These were trailers, and must not become the next request's headers.

@@ -30,16 +30,16 @@ class Writer:
     def send(self, reply: Reply, request_id: bytes, keep_alive: bool, with_body: bool) -> bool:
         """Gives whether the system has taken all of it. If not, call `flush` when the transport has room."""
         status, headers, chunks = reply
-        size = sum(map(len, chunks))
-        head = b"%b\r\n%b\r\ncontent-length: %d\r\nx-request-id: %b\r\n%b\r\n" % (
+        size = len(chunks[0]) if len(chunks) == 1 else sum(map(len, chunks))
+        head = b"%b\r\n%bcontent-length: %d\r\nx-request-id: %b\r\n%b\r\n" % (
             _STATUS_LINES[status],
-            b"\r\n".join(map(b": ".join, headers)),
+            headers,
             size,
             request_id,
             b"" if keep_alive else b"connection: close\r\n",
         )
         if size <= _JOINED_BYTES or not with_body:
-            self._transport.write(b"".join((head, *chunks)) if with_body else head)
+            self._transport.write(head + b"".join(chunks) if with_body else head)
             return not self.blocked
         self._writes = _in_writes([head, *chunks])
         return self.flush()

@@ -1,0 +1,44 @@
+"""A request that has passed every check but those on its rows."""
+
+from typing import NamedTuple
+
+from ..engine import Program
+from ..errors import RequestError, quoted
+from ..format.manifest import Manifest
+from .request import Request
+
+
+class BatchKey(NamedTuple):
+    """Requests may share a batch if their keys are equal. The program stands for a model's version, layer and part."""
+
+    program: Program
+    edits: bool
+    reads: bool
+
+
+class Plan:
+    """It holds one version of the model and no rows, so it can serve any number of requests that ask the same."""
+
+    __slots__ = ("d_in", "edits", "is_sequence", "key", "manifest", "model_name", "reading", "result_width")
+
+    def __init__(self, request: Request, manifest: Manifest, program: Program) -> None:
+        self.model_name, self.manifest = request.model, manifest
+        self.edits, self.reading = request.edits, request.reading
+        self.key = BatchKey(program, bool(self.edits), self.reading is not None)
+        self.is_sequence, self.d_in = program.kind == "sequence", program.d_in
+        self.result_width = self.reading.width(program.d_hidden) if self.reading else program.d_out
+        named = [index for index, _ in self.edits]
+        if self.reading:
+            named += self.reading.neurons
+        if named and max(named) >= program.d_hidden:
+            message = f"there is no neuron {max(named)}; this layer has 0 to {program.d_hidden - 1}"
+            raise RequestError("bad_option", message)
+
+
+def check_fingerprint(request: Request, manifest: Manifest) -> None:
+    if request.fingerprint is not None and request.fingerprint != manifest.fingerprint:
+        raise RequestError(
+            "wrong_fingerprint",
+            f"model {quoted(request.model)} has fingerprint {manifest.fingerprint}, "
+            f"not {quoted(request.fingerprint)}; it has been replaced",
+        )
