@@ -50,7 +50,7 @@ class Dispatcher:
         if not self._busy:
             self._busy = True
             # This is no wait. It lets the requests that were read in this same pass of the loop join the batch.
-            self._loop.call_soon(self._start_next)
+            self._loop.call_soon(self._start_first, job.queued)
 
     def cancel(self, job: Job) -> None:
         """Withdraws the rows that have not run. The job stays in the queue until its turn, but its memory does not."""
@@ -62,6 +62,13 @@ class Dispatcher:
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join(timeout=10)
+
+    def _start_first(self, queued: float) -> None:
+        if self._has_one_core and monotonic() - queued > QUICK_SECONDS:
+            # That pass took long, and the batch will block the loop. One more pass reads what has come meanwhile.
+            self._loop.call_soon(self._start_next)
+        else:
+            self._start_next()
 
     def _start_next(self) -> None:
         batch = self._next_batch()

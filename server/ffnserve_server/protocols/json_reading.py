@@ -100,19 +100,16 @@ class _TensorReader:
     def read_piece(self) -> bool:
         """Gives whether there is another."""
         window, cut, is_last = self._next_window()
-        text = window[:cut]
-        codes = np.frombuffer(text, np.uint8)
-        opened = int(np.count_nonzero(codes == ord("[")))
-        depth = self._depth + opened - int(np.count_nonzero(codes == ord("]")))
+        depth = 0 if is_last else self._depth + _count(b"[", window, cut) - _count(b"]", window, cut)
         if depth <= 0:
-            text, depth = text[: text.rfind(b"]") + 1], 0
+            cut, depth = window.rfind(b"]", 0, cut) + 1, 0
+        opened = _count(b"[", window, cut)
         try:
-            if is_last and depth:
-                raise _not_json("a list is never closed")
             # A comma beside a bracket would be lost in the cut, and with it the fault.
-            if (self._depth and text.lstrip()[:1] in (b"]", b"")) or text.rstrip().endswith(b"["):
-                raise _not_json("a comma has no value on one side")
-            piece = _parse(b"".join((b"[" * self._depth, text, b"]" * depth)))
+            starts_badly = self._depth and window[:cut].lstrip()[:1] in (b"]", b"")
+            if starts_badly or (depth and window[:cut].rstrip().endswith(b"[")):
+                raise _not_json("a list is never closed, or a comma has no value on one side")
+            piece = _parse(b"".join((b"[" * self._depth, memoryview(window)[:cut], b"]" * depth)))
             values = piece.as_buffer(of_type="d")
         except RequestError as error:
             raise self._what_is_not_a_number(window) or error from None
@@ -121,7 +118,7 @@ class _TensorReader:
         self._ticket.hold(values.size + _LIST_BYTES * opened)
         self._values += memoryview(values)
         self._add_lengths(_lengths_by_depth(piece, self._depth + opened))
-        self.position += len(text) + (depth > 0)
+        self.position += cut + (depth > 0)
         self._depth = depth
         return depth > 0
 
@@ -176,6 +173,11 @@ class _TensorReader:
             return RequestError("non_finite_input", message)
         place = "".join(f"[{index}]" for index in indices[:8])
         return RequestError("wrong_type", f"embeddings{place} is {_KINDS[found['kind']]}; it must be a number")
+
+
+def _count(character: bytes, text: bytes, stop: int) -> int:
+    """NumPy does this several times as fast as `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8, stop) == character[0]))
 
 
 def _lengths_by_depth(outer: Any, lists: int) -> list[list[int]]:
