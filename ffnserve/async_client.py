@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from . import cancellation
 from .client import Client
 
 P = ParamSpec("P")
@@ -17,15 +17,27 @@ def _awaited(
     method: Callable[Concatenate[Client, P], T],
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
     async def call(self: "AsyncClient", /, *arguments: P.args, **named: P.kwargs) -> T:
-        work = partial(method, self._client, *arguments, **named)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        this_call = cancellation.Cancellation()
+
+        def work() -> T:
+            cancellation.CURRENT.set(this_call)
+            return method(self._client, *arguments, **named)
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        except asyncio.CancelledError:
+            this_call.cancel()
+            raise
 
     call.__name__, call.__doc__, call.__wrapped__ = method.__name__, method.__doc__, method  # type: ignore[attr-defined]
     return call
 
 
 class AsyncClient:
-    """Client's methods, to be awaited. Up to 64 calls run at once, on threads of its own; the rest wait their turn."""
+    """Client's methods, to be awaited. Up to 64 calls run at once, on threads of its own; the rest wait their turn.
+
+    Cancelling a call closes its connection, so the server spends no more on it.
+    """
 
     def __init__(
         self, url: str | None = None, api_key: str | None = None, timeout: float = 60, retries: int = 3

@@ -1,19 +1,21 @@
-"""The client. Everything that it knows of the routes is here, and AsyncClient runs this same code."""
+"""The client. It does the same over any transport, and AsyncClient runs this same code."""
 
-import json
+import copy
 import os
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
-from urllib.parse import quote
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 import numpy as np
 
-from .errors import InvalidRequestError, ModelChangedError, NotFoundError
+from . import cancellation
+from .errors import InvalidRequestError, ModelChangedError, NotFoundError, UnavailableError
 from .packing import FLOAT32, WIRE_TYPES, Array, Packed, pack
-from .transport import Transport, pause
+from .transports import Call, Choice, Info, Transport
+from .transports.http import HttpTransport
 
+P = ParamSpec("P")
 T = TypeVar("T")
-Info = dict[str, Any]
 Layer = int | str | None
 Edit = Mapping[int, float] | None
 
@@ -21,7 +23,8 @@ Edit = Mapping[int, float] | None
 _REQUEST_BYTES = 1 << 24
 # Their lengths go in the URL, of which proxies take about 8 KB.
 _REQUEST_SEQUENCES = 1000
-_JSON_PAIR_BYTES = 36  # as the server counts an index and its value
+_JSON_PAIR_BYTES = 36  # This is how the server counts an index and its value.
+_LONGEST_PAUSE_SECONDS = 8
 
 
 class Neurons(NamedTuple):
@@ -41,8 +44,12 @@ class Client:
         self, url: str | None = None, api_key: str | None = None, timeout: float = 60, retries: int = 3
     ) -> None:
         url = url or os.environ.get("FFNSERVE_URL") or "http://127.0.0.1:8000"
-        self._transport = Transport(url, api_key or os.environ.get("FFNSERVE_API_KEY"), timeout, retries)
-        self._known: dict[str, Info] = {}
+        self._use(HttpTransport(url, api_key or os.environ.get("FFNSERVE_API_KEY"), timeout), retries)
+
+    def _use(self, transport: Transport, retries: int) -> None:
+        """Sends all later calls through `transport`. Nothing else in this class depends on which kind it is."""
+        self._transport, self._retries = transport, retries
+        self._known: dict[tuple[str, str | None], Info] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -54,15 +61,11 @@ class Client:
         self._transport.close()
 
     def models(self) -> list[Info]:
-        models: list[Info] = json.loads(self._transport.request("/v1/models"))["models"]
-        return models
+        return self._with_retries(self._transport.models)
 
     def describe(self, model: str, layer: Layer = None) -> Info:
         """What the server says of a model now. With `layer`, its `layers` has only that one."""
-        reply = self._transport.request(path := _path(model, layer))
-        self._known[path] = json.loads(reply)
-        info: Info = json.loads(reply)
-        return info
+        return copy.deepcopy(self._describe(model, _name(layer)))
 
     def transform(
         self,
@@ -79,17 +82,17 @@ class Client:
         `edit` sets hidden neurons, as in {17: 0.0}.
         The whole result comes from one version of the model. With `fingerprint`, it comes from that one or not at all.
         """
-        packed = pack(x)
+        packed, name, pairs = pack(x), _name(layer), _pairs(edit)
 
         def run(info: Info) -> Array:
+            call = Call(model, name, part, pairs, info["fingerprint"])
             width = info["layers"][-1]["d_out"]
             y = np.empty((len(packed.rows), width), _wire_type(packed))
-            target = f"{_path(model, layer)}/transform?{_options(part, edit)}"
-            for rows, reply in self._send(target, packed, info, fingerprint, width * y.itemsize):
-                y[rows] = np.ndarray((rows.stop - rows.start, width), y.dtype, reply)
+            for span, rows, lengths in _pieces(packed, info, width * y.itemsize):
+                self._with_retries(self._transport.transform, call, rows, lengths, y[span])
             return y
 
-        return packed.restore(self._with_one_version(model, layer, fingerprint, run))
+        return packed.restore(self._with_one_version(model, name, fingerprint, run))
 
     def neurons(
         self,
@@ -104,94 +107,109 @@ class Client:
         fingerprint: str | None = None,
     ) -> Neurons:
         """Each token's `top_k` hidden activations by absolute value (10 unless given), or those of `neurons`."""
-        packed, options = pack(x), _options(part, edit)
-        if top_k is not None:
-            options += f"&top_k={int(top_k)}"
-        if neurons is not None:
-            options += f"&neurons={','.join(str(int(index)) for index in neurons)}"
+        packed, name, pairs = pack(x), _name(layer), _pairs(edit)
+        choice = Choice(None if top_k is None else int(top_k), None if neurons is None else list(map(int, neurons)))
 
         def run(info: Info) -> Neurons:
+            call = Call(model, name, part, pairs, info["fingerprint"])
             count = len(neurons) if neurons is not None else min(top_k or 10, info["layers"][0]["d_hidden"] or 1)
-            shape, target = (len(packed.rows), max(count, 1)), f"{_path(model, layer)}/neurons?{options}"
+            shape = len(packed.rows), max(count, 1)
             indices, values = np.empty(shape, np.int64), np.empty(shape, FLOAT32)
-            for rows, reply in self._send(target, packed, info, fingerprint, shape[1] * _JSON_PAIR_BYTES):
-                fields = json.loads(reply)
-                indices[rows], values[rows] = fields["indices"], fields["values"]
+            for span, rows, _ in _pieces(packed, info, shape[1] * _JSON_PAIR_BYTES):
+                self._with_retries(self._transport.neurons, call, choice, rows, indices[span], values[span])
             return Neurons(packed.restore(indices), packed.restore(values))
 
-        return self._with_one_version(model, layer, fingerprint, run)
+        return self._with_one_version(model, name, fingerprint, run)
 
     def neuron(self, model: str, index: int, layer: Layer = 0) -> Info:
         """What one neuron `reads` and `writes` and, in a model exported with --vocab, the `tokens` that it promotes."""
-        fields: Info = json.loads(self._transport.request(f"{_path(model, layer)}/neurons/{int(index)}"))
-        return fields
+        return self._with_retries(self._transport.neuron, model, _name(layer), int(index))
 
-    def _with_one_version(self, model: str, layer: Layer, fingerprint: str | None, run: Callable[[Info], T]) -> T:
-        if info := self._known.get(_path(model, layer)):
+    def _describe(self, model: str, layer: str | None) -> Info:
+        self._known[model, layer] = info = self._with_retries(self._transport.describe, model, layer)
+        return info
+
+    def _with_retries(self, request: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
+        """No request changes the server's state, so any may be sent again."""
+        for attempt in range(self._retries):
             try:
-                return run(info)
+                return request(*arguments, **named)
+            except UnavailableError:
+                _pause(attempt)
+        return request(*arguments, **named)
+
+    def _with_one_version(self, model: str, layer: str | None, fingerprint: str | None, run: Callable[[Info], T]) -> T:
+        """Calls `run` with the model's description, and again with a new one if the model is replaced midway."""
+        known = self._known.get((model, layer))
+        if known and fingerprint in (None, known["fingerprint"]):
+            try:
+                return run(known)
             except ModelChangedError:
                 pass
             except (InvalidRequestError, NotFoundError):
-                if self.describe(model, layer) == info:  # Otherwise the widths or limits that we knew were old.
+                if self._describe(model, layer) == known:  # Otherwise the widths or limits that we knew were old.
                     raise
-        for attempt in range(0 if fingerprint else self._transport.retries):
+        for attempt in range(0 if fingerprint else self._retries):
             try:
-                return run(self.describe(model, layer))
+                return run(self._describe(model, layer))
             except ModelChangedError:
-                pause(attempt)  # Workers take up a new version at slightly different times.
-        return run(self.describe(model, layer))
-
-    def _send(
-        self, target: str, packed: Packed, info: Info, fingerprint: str | None, reply_row_bytes: int
-    ) -> Iterator[tuple[slice, bytes]]:
-        """The reply to each piece of the rows."""
-        dtype, (tokens, width), limits = _wire_type(packed), packed.rows.shape, info["limits"]
+                _pause(attempt)  # Workers take up a new version at slightly different times.
+        info = self._describe(model, layer)
         if fingerprint not in (None, info["fingerprint"]):
             raise ModelChangedError(f'model "{info["name"]}" has been replaced', "wrong_fingerprint", 409)
-        # Bytes have no shape, so the server could take them for other rows.
-        if tokens and width != (d_in := info["layers"][0]["d_in"]):
-            message = f'embeddings have width {width}; model "{info["name"]}" takes {d_in}'
-            raise InvalidRequestError(message, "wrong_width", 422)
-        most = min(
-            min(_REQUEST_BYTES, limits["max_body_bytes"]) // max(1, width * dtype.itemsize),
-            min(_REQUEST_BYTES, limits["max_reply_bytes"]) // reply_row_bytes,
-            limits["max_pending_bytes"] // 8 // (4 * width + reply_row_bytes),
-        )
-        target += f"&dtype={WIRE_TYPES[dtype]}&fingerprint={info['fingerprint']}"
-        for rows, option in _cut(packed, max(1, most), whole=info["kind"] == "sequence"):
-            piece = packed.rows[rows]
-            if piece.dtype != dtype:
-                with np.errstate(over="ignore"):  # The server names the value.
-                    piece = piece.astype(dtype)
-            yield rows, self._transport.request(target + option, piece.tobytes())
+        return run(info)
 
 
-def _path(model: str, layer: Layer) -> str:
-    return f"/v1/models/{quote(model, safe='')}" + ("" if layer is None else f"/layers/{quote(str(layer), safe='')}")
+def _pause(attempt: int) -> None:
+    cancellation.sleep(min(0.5 * 2 ** min(attempt, 10), _LONGEST_PAUSE_SECONDS) * random.uniform(1, 1.5))
 
 
-def _options(part: str, edit: Edit) -> str:
-    pairs = ",".join(f"{int(index)}:{float(value)}" for index, value in (edit or {}).items())
-    return f"part={quote(part)}" + (f"&edit={quote(pairs, ':,')}" if pairs else "")
+def _name(layer: Layer) -> str | None:
+    return None if layer is None else str(layer)
+
+
+def _pairs(edit: Edit) -> tuple[tuple[int, float], ...]:
+    return tuple((int(index), float(value)) for index, value in edit.items()) if edit else ()
 
 
 def _wire_type(packed: Packed) -> np.dtype[Any]:
     return packed.rows.dtype if packed.rows.dtype in WIRE_TYPES else FLOAT32
 
 
-def _cut(packed: Packed, most: int, whole: bool) -> Iterator[tuple[slice, str]]:
-    """Pieces of at most `most` rows or, if sequences must stay `whole`, of one that is longer."""
-    tokens = len(packed.rows)
-    if not whole:
-        yield from ((slice(start, min(start + most, tokens)), "") for start in range(0, tokens, most))
-        return
-    start, stop, group = 0, 0, list[str]()
+def _pieces(packed: Packed, info: Info, reply_row_bytes: int) -> Iterator[tuple[slice, Array, list[int] | None]]:
+    """Cuts the rows to fit the server's limits. Gives each piece's place, its rows for the wire, and its lengths."""
+    dtype, (tokens, width), limits = _wire_type(packed), packed.rows.shape, info["limits"]
+    d_in = info["layers"][0]["d_in"]
+    if tokens and width != d_in:  # Bytes have no shape, so the server could take them for other rows.
+        message = f'embeddings have width {width}; model "{info["name"]}" takes {d_in}'
+        raise InvalidRequestError(message, "wrong_width", 422)
+    most = min(
+        min(_REQUEST_BYTES, limits["max_body_bytes"]) // (d_in * dtype.itemsize),
+        min(_REQUEST_BYTES, limits["max_reply_bytes"]) // reply_row_bytes,
+        limits["max_pending_bytes"] // 8 // (4 * d_in + reply_row_bytes),
+    )
+    cut = _cut_between_sequences if info["kind"] == "sequence" else _cut_anywhere
+    for span, lengths in cut(packed, most or 1):
+        rows = packed.rows[span]
+        if rows.dtype != dtype:
+            with np.errstate(over="ignore"):  # The server names the value.
+                rows = rows.astype(dtype)
+        yield span, rows, lengths
+
+
+def _cut_anywhere(packed: Packed, most: int) -> Iterator[tuple[slice, list[int] | None]]:
+    for start in range(0, len(packed.rows), most):
+        yield slice(start, start + most), None
+
+
+def _cut_between_sequences(packed: Packed, most: int) -> Iterator[tuple[slice, list[int] | None]]:
+    """A piece has at most `most` rows, unless it is one sequence that is longer."""
+    start, stop, group = 0, 0, list[int]()
     for length in filter(None, packed.lengths):
         if group and (stop + length - start > most or len(group) == _REQUEST_SEQUENCES):
-            yield slice(start, stop), f"&lengths={','.join(group)}"
+            yield slice(start, stop), group
             start, group = stop, []
         stop += length
-        group.append(str(length))
+        group.append(length)
     if group:
-        yield slice(start, stop), f"&lengths={','.join(group)}"
+        yield slice(start, stop), group

@@ -11,9 +11,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from tqdm import tqdm
 
-from ..client import Client, Info
+from ..client import Client
 from ..extras import require
 from ..packing import BFLOAT16, FLOAT32, Array
+from ..transports import Info
 from .arrays import ArrayWriter, read_npy, read_safetensors
 from .chunks import Chunk, Source, Writer
 from .json_lines import JsonLinesWriter, read_json_lines

@@ -14,8 +14,9 @@ from ffnserve_models.checkpoint import locate
 from ffnserve_models.families import FAMILIES, Family
 from ffnserve_server.format.selection import describe_layers, select_layers
 
-from ..client import Client, Info
+from ..client import Client
 from ..errors import ModelChangedError
+from ..transports import Info
 from . import Layers
 from .mlp import EDITS, Edit, RemoteMLP
 

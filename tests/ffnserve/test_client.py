@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import ffnserve
-from ffnserve import AsyncClient, Client, transport
+from ffnserve import AsyncClient, Client, cancellation
+from ffnserve.transports.http import HttpTransport
 from ffnserve_server.errors import RequestError
 from tests.support import computed, hosted, row_error, rows
 
@@ -18,7 +19,7 @@ from tests.support import computed, hosted, row_error, rows
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     seen = []
-    monkeypatch.setattr(transport, "time", type("Clock", (), {"sleep": seen.append}))
+    monkeypatch.setattr(cancellation, "sleep", seen.append)
     return seen
 
 
@@ -68,18 +69,18 @@ def test_a_call_starts_again_if_the_model_changes_midway(tmp_path, repository, m
     shutil.copytree(repository, tmp_path, dirs_exist_ok=True)
     (tmp_path / "m").symlink_to("block")
     with hosted(tmp_path, max_body_bytes=320) as server:
-        client, request, sent = Client(server.url), transport.Transport.request, []
+        client, request, sent = Client(server.url), HttpTransport.transform, []
         old = client.describe("m")["fingerprint"]
 
-        def switching(self, path, body=None):
-            sent.append(path)
-            if len(sent) == 3:
+        def switching(self, *arguments):
+            sent.append(arguments)
+            if len(sent) == 2:
                 (tmp_path / "m").unlink()
                 (tmp_path / "m").symlink_to("narrow")
                 server.service.repository.refresh()
-            return request(self, path, body)
+            return request(self, *arguments)
 
-        monkeypatch.setattr(transport.Transport, "request", switching)
+        monkeypatch.setattr(HttpTransport, "transform", switching)
         assert row_error(client.transform("m", rows(50, 8)), computed(modules["narrow"], rows(50, 8))) < 1e-5
         with pytest.raises(ffnserve.ModelChangedError):
             client.transform("m", rows(1, 8), fingerprint=old)
@@ -127,7 +128,7 @@ def test_a_proxy_that_lost_its_replica_is_retried_but_our_own_fault_is_not(pool,
 def test_a_closed_idle_connection_costs_no_retry(server):
     client = Client(server.url, retries=0)
     client.transform("block", rows(8))
-    client._transport._idle[0].sock.shutdown(socket.SHUT_RDWR)
+    client._transport._connections._idle[0].socket.shutdown(socket.SHUT_RDWR)
     assert client.transform("block", rows(8)).shape == (8,)
 
 

@@ -1,0 +1,51 @@
+"""The ways in which a client's calls reach a service.
+
+`Client` packs inputs, cuts them to the server's limits, retries, and keeps to one version of a model. A transport
+makes one request, once, and raises an FfnserveError unless it has the whole answer.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ..packing import Array
+
+Info = dict[str, Any]
+
+
+class Call(NamedTuple):
+    """What every piece of one call asks."""
+
+    model: str
+    layer: str | None
+    part: str
+    edit: tuple[tuple[int, float], ...]
+    fingerprint: str
+
+
+class Choice(NamedTuple):
+    """Which activations to read. The server has a default, and refuses both at once."""
+
+    top_k: int | None
+    neurons: Sequence[int] | None
+
+
+class Transport(Protocol):
+    """It is safe across threads and forks, and can be pickled.
+
+    `rows` is [tokens, d_in] in one of WIRE_TYPES. `lengths` are its sequences, or None for a position-wise model.
+    """
+
+    def models(self) -> list[Info]: ...
+
+    def describe(self, model: str, layer: str | None) -> Info: ...
+
+    def neuron(self, model: str, layer: str | None, index: int) -> Info: ...
+
+    def transform(self, call: Call, rows: Array, lengths: Sequence[int] | None, out: Array) -> None:
+        """Fills `out`, which is [tokens, d_out], contiguous, and of the rows' type."""
+
+    def neurons(self, call: Call, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
+        """Fills `indices` and `values`, which are each [tokens, count]."""
+
+    def close(self) -> None:
+        """Frees what it holds while idle. It may still be used afterwards."""

@@ -1,0 +1,155 @@
+"""The routes of /v1. A proxy may stand between, so no reply is believed until it has the form that was asked for."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import numpy as np
+
+from ..errors import BY_STATUS, FfnserveError, UnavailableError
+from ..packing import WIRE_TYPES, Array
+from . import Call, Choice, Info
+from .connections import Body, Connections, Reply
+
+_RAW = b"application/octet-stream"
+# A request of up to this size is joined and sent in one write.
+_JOINED_BYTES = 1 << 16
+_MAX_JSON_BYTES = 1 << 28
+_LIMITS = ("max_body_bytes", "max_reply_bytes", "max_pending_bytes")
+
+
+class HttpTransport:
+    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        self._arguments = url, api_key, timeout
+        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        host = parts.netloc.rpartition("@")[2]
+        if parts.scheme not in ("http", "https") or not parts.hostname or not host.isprintable():
+            raise ValueError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
+        if api_key and not api_key.strip().isprintable():
+            raise ValueError("the API key has a control character in it")
+        self._connections = Connections(parts, timeout)
+        self._root = quote(parts.path.rstrip("/"), "/%:@!$&'()*+,;=").encode()
+        self._headers = b"Host: %b\r\nAccept-Encoding: identity\r\n" % host.encode("idna")
+        if api_key:
+            self._headers += f"Authorization: Bearer {api_key.strip()}\r\n".encode()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return HttpTransport, self._arguments
+
+    def close(self) -> None:
+        self._connections.close()
+
+    def models(self) -> list[Info]:
+        listing = self._get("/v1/models", lambda found: all(map(_is_description, found["models"])))
+        return list(listing["models"])
+
+    def describe(self, model: str, layer: str | None) -> Info:
+        return self._get(_path(model, layer), _is_description)
+
+    def neuron(self, model: str, layer: str | None, index: int) -> Info:
+        return self._get(f"{_path(model, layer)}/neurons/{index}", lambda found: found["index"] == index)
+
+    def transform(self, call: Call, rows: Array, lengths: Sequence[int] | None, out: Array) -> None:
+        target = _target(call, "transform", WIRE_TYPES[rows.dtype])
+        if lengths is not None:
+            target += f"&lengths={','.join(map(str, lengths))}"
+        reply = self._post(target, rows, out.nbytes)
+        if reply.content_type.partition(b";")[0].strip() != _RAW or sum(map(len, reply.chunks)) != out.nbytes:
+            raise self._not_ours(reply, f"{out.nbytes} bytes of {_RAW.decode()}")
+        room, start = out.view(np.uint8).ravel().data, 0
+        for chunk in reply.chunks:
+            room[start : start + len(chunk)] = chunk
+            start += len(chunk)
+
+    def neurons(self, call: Call, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
+        target = _target(call, "neurons", WIRE_TYPES[rows.dtype])
+        if choice.top_k is not None:
+            target += f"&top_k={choice.top_k}"
+        if choice.neurons is not None:
+            target += f"&neurons={','.join(map(str, choice.neurons))}"
+
+        def fill(found: Info) -> bool:
+            for out, listed in ((indices, np.array(found["indices"])), (values, np.array(found["values"]))):
+                if listed.shape != out.shape:
+                    return False
+                np.copyto(out, listed, casting="same_kind")
+            return True
+
+        self._decode(self._post(target, rows, _MAX_JSON_BYTES), fill)
+
+    def _get(self, path: str, is_right: Callable[[Any], bool]) -> Info:
+        head = b"GET %b%b HTTP/1.1\r\n%b\r\n" % (self._root, path.encode(), self._headers)
+        return self._decode(self._request((head,), _MAX_JSON_BYTES), is_right)
+
+    def _post(self, target: str, rows: Array, most_bytes: int) -> Reply:
+        head = b"POST %b%b HTTP/1.1\r\n%bContent-Type: %b\r\nContent-Length: %d\r\n\r\n" % (
+            self._root,
+            target.encode(),
+            self._headers,
+            _RAW,
+            rows.nbytes,
+        )
+        if rows.nbytes <= _JOINED_BYTES:
+            return self._request((head + rows.tobytes(),), most_bytes)
+        return self._request((head, np.ascontiguousarray(rows).view(np.uint8).ravel().data), most_bytes)
+
+    def _request(self, parts: tuple[Body, ...], most_bytes: int) -> Reply:
+        reply = self._connections.request(parts, most_bytes)
+        if reply.status != 200:
+            raise _refusal(reply)
+        return reply
+
+    def _decode(self, reply: Reply, is_right: Callable[[Any], bool]) -> Info:
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            found: Info = json.loads(b"".join(reply.chunks))
+            if is_right(found):
+                return found
+        raise self._not_ours(reply, "ffnserve's JSON")
+
+    def _not_ours(self, reply: Reply, expected: str) -> FfnserveError:
+        size = f"{'' if reply.complete else 'over '}{sum(map(len, reply.chunks))} bytes"
+        kind = reply.content_type[:80].decode("latin-1")
+        return FfnserveError(
+            f"{self._connections.where} answered 200 with {size} of type {kind!r}, and not with {expected}; "
+            "check the URL, and any proxy in between",
+            status=reply.status,
+        )
+
+
+@lru_cache(maxsize=1024)
+def _path(model: str, layer: str | None) -> str:
+    return f"/v1/models/{quote(model, safe='')}" + ("" if layer is None else f"/layers/{quote(layer, safe='')}")
+
+
+@lru_cache(maxsize=256)
+def _quoted_options(part: str, fingerprint: str) -> str:
+    return f"part={quote(part, safe='')}&fingerprint={quote(fingerprint, safe='')}"
+
+
+def _target(call: Call, route: str, dtype: str) -> str:
+    target = f"{_path(call.model, call.layer)}/{route}?{_quoted_options(call.part, call.fingerprint)}&dtype={dtype}"
+    if call.edit:
+        target += f"&edit={quote(','.join(f'{index}:{value}' for index, value in call.edit), ':,')}"
+    return target
+
+
+def _is_description(found: Any) -> bool:
+    """Whether it has all that the client works from."""
+    texts = [found["name"], found["kind"], found["fingerprint"]]
+    sizes = [found["limits"][name] for name in _LIMITS] + [found["layers"][0]["d_in"], found["layers"][-1]["d_out"]]
+    sizes.append(found["layers"][0]["d_hidden"] or 1)
+    return all(isinstance(text, str) for text in texts) and all(isinstance(size, int) and size > 0 for size in sizes)
+
+
+def _refusal(reply: Reply) -> FfnserveError:
+    try:
+        fields = json.loads(b"".join(reply.chunks))
+        message, code = fields["error"], fields["code"]
+    except (ValueError, KeyError, TypeError, RecursionError):  # This is a proxy's page.
+        message, code = f"the server answered {reply.status} {reply.reason[:80].decode('latin-1')}", None
+        if reply.status == 500:  # Ray's proxy says this when the replica behind it dies.
+            return UnavailableError(message, code, reply.status)
+    return BY_STATUS.get(reply.status, FfnserveError)(message, code, reply.status)
