@@ -1,4 +1,4 @@
-import functools
+import fcntl
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +11,7 @@ from ffnserve.sources import resolve
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models.files import Files
 from ffnserve_server.core.settings import Settings
+from ffnserve_server.format.manifest import MANIFEST
 from tests.blocks import FOLDERS, stored_blocks
 from tests.support import Hold, hosted, rows, until
 
@@ -18,14 +19,21 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory, worker_id):
+    """A temporary folder that all the processes of this run share."""
+    own = tmp_path_factory.getbasetemp()
+    return own if worker_id == "master" else own.parent
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _isolated(tmp_path_factory):
+def _isolated(run_folder):
     """Our cache starts empty, Hugging Face's stays where it is, and the developer's settings do not count."""
     from huggingface_hub.constants import HF_HOME
 
     for name in [name for name in os.environ if name.startswith("FFNSERVE_")]:
         del os.environ[name]
-    os.environ.update(HF_HOME=HF_HOME, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")))
+    os.environ.update(HF_HOME=HF_HOME, XDG_CACHE_HOME=str(run_folder / "cache"))
 
 
 @pytest.fixture(autouse=True)
@@ -63,13 +71,16 @@ def server(repository):
 
 
 @pytest.fixture(scope="session")
-def exported(tmp_path_factory):
-    """The model folder of a checkpoint on the Hub."""
+def exported(run_folder):
+    """The model folder of a checkpoint on the Hub. It is exported once in a run, by whichever process asks first."""
 
-    @functools.cache
     def exported(source):
-        folder = tmp_path_factory.mktemp("real") / "real"
-        export_checkpoint(Files(source), folder)
+        folder = run_folder / "real" / source / "real"
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with (folder.parent / ".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (folder / MANIFEST).exists():
+                export_checkpoint(Files(source), folder)
         return folder
 
     return exported

@@ -1,5 +1,6 @@
 """Servers on real sockets, and plain HTTP calls to them."""
 
+import gzip
 import io
 import json
 import os
@@ -10,11 +11,12 @@ import sys
 import threading
 import time
 from contextlib import closing, contextmanager
-from http.client import HTTPConnection
+from http.client import HTTPConnection, parse_headers
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 import torch
 
 from ffnserve_server.core.dispatcher import Dispatcher
@@ -91,6 +93,38 @@ class Reply(NamedTuple):
         assert all(phrase in self.json()["error"] for phrase in phrases), self.body
 
 
+def head(path, headers, method="POST"):
+    lines = [f"{method} {path} HTTP/1.1", "Host: x", *(f"{name}: {value}" for name, value in headers.items())]
+    return "\r\n".join([*lines, "", ""]).encode()
+
+
+def read_reply(stream, has_body=True):
+    """The next reply in a socket's file."""
+    status = int(stream.readline().split()[1])
+    headers = parse_headers(stream)
+    return Reply(status, headers, stream.read(int(headers.get("Content-Length", 0)) if has_body else 0))
+
+
+def only_reply(connection):
+    with connection.makefile("rb") as stream:
+        return read_reply(stream)
+
+
+def every_form(x, model="block"):
+    """A request for these rows in each encoding: its path, body, media type and other headers."""
+    v1, v2 = f"/v1/models/{model}/transform", f"/v2/models/{model}/infer"
+    tensor = {"name": "embeddings", "datatype": "FP32", "shape": x.shape}
+    envelope = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": x.nbytes}}]}).encode()
+    return [
+        (v1, x.tobytes(), RAW, {}),
+        (v1, npy(x), NPY, {}),
+        (v1, json.dumps({"embeddings": x.tolist()}).encode(), JSON, {}),
+        (v1, gzip.compress(x.tobytes()), RAW, {"Content-Encoding": "gzip"}),
+        (v2, json.dumps({"inputs": [tensor | {"data": x.tolist()}]}).encode(), JSON, {}),
+        (v2, envelope + x.tobytes(), RAW, {"Inference-Header-Content-Length": len(envelope)}),
+    ]
+
+
 class Address:
     def __init__(self, port):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
@@ -114,13 +148,21 @@ class Address:
         assert reply.status == 200, reply.body
         return np.load(io.BytesIO(reply.body))
 
-    def open(self, path, body, declared=None, media_type=RAW):
-        """A socket on which a request has been sent, and nothing read."""
+    def connect(self):
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
-        size = len(body) if declared is None else declared
-        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: {media_type}\r\nContent-Length: {size}\r\n\r\n"
-        connection.sendall(head.encode() + body)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return connection
+
+    def open(self, path, body, declared=None, media_type=RAW, **headers):
+        """A socket on which a request has been sent, and nothing read."""
+        connection = self.connect()
+        size = len(body) if declared is None else declared
+        connection.sendall(head(path, {"Content-Type": media_type, "Content-Length": size} | headers) + body)
+        return connection
+
+    def memory(self):
+        """What a served process holds now, in bytes."""
+        return psutil.Process(self.process.pid).memory_info().rss
 
 
 @contextmanager

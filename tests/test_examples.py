@@ -18,7 +18,8 @@ def test_digits_are_classified_through_the_server_as_in_pytorch():
 
 
 @pytest.mark.slow
-def test_silencing_gpt2s_neurons_reports_both_probabilities():
+def test_silencing_gpt2s_neurons_takes_away_most_of_the_probability():
     printed = run("michael_jordan.py")
     assert printed.count("pushes by") == 10
-    assert len(set(re.findall(r"[\d.]+%", printed))) == 2
+    before, after = map(float, re.findall(r"([\d.]+)%", printed))
+    assert after < before / 10

@@ -1,5 +1,6 @@
 """What can go wrong, in the server's own terms."""
 
+import reprlib
 from collections.abc import Iterable
 
 
@@ -51,5 +52,8 @@ def layer_required(name: str, layers: str) -> RequestError:
 
 def quoted(text: object) -> str:
     """Someone else's text, made fit for one line of a message."""
-    shown = ascii(text)[1:-1] if isinstance(text, str) and not text.isprintable() else str(text)
+    if isinstance(text, list | dict):
+        shown = reprlib.repr(text)  # This stops at a depth and a length.
+    else:
+        shown = ascii(text[:81])[1:-1] if isinstance(text, str) and not text.isprintable() else str(text)
     return f'"{shown[:80]}..."' if len(shown) > 80 else f'"{shown}"'

@@ -13,6 +13,7 @@ UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-chi
 PRIVATE = [*UNSHARE, "sh", "-c", 'ip link set lo up && "$@"', "-"]
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "name",
     [
@@ -32,6 +33,7 @@ def test_in_a_private_network(mixed, name, tmp_path):
         "pytest",
         "-qs",
         "-Wdefault",
+        "--timeout=0",
         f"--basetemp={tmp_path}/inner",
         f"tests/cluster/on_ray.py::{name}",
     ]

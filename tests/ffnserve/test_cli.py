@@ -85,6 +85,14 @@ def test_a_missing_extra_is_reported_with_its_command():
     assert 'pip install "ffnserve[export]"' in python(source + "from ffnserve.cli import main; main()").stderr
 
 
-def test_importing_the_package_is_light():
-    heavy = "{'torch', 'onnxruntime', 'fastapi', 'pydantic'}"
-    assert python(f"import sys, ffnserve, ffnserve.cli; print({heavy} & set(sys.modules))").stdout == "set()\n"
+def test_the_client_and_the_command_import_nothing_heavy():
+    source = "import sys, ffnserve.cli\nfrom ffnserve import *\nClient(), AsyncClient()\n"
+    source += "print({'torch', 'transformers', 'onnxruntime', 'fastapi', 'pydantic', 'numpy'} & set(sys.modules))"
+    assert python(source).stdout == "{'numpy'}\n"
+
+
+@pytest.mark.parametrize("name", ["serve", "cluster"])
+def test_help_shows_only_real_defaults(name):
+    printed = " ".join(command(name, "--help").stdout.split())
+    assert "(default: 8000)" in printed
+    assert "Undefined" not in printed

@@ -3,17 +3,17 @@ import multiprocessing
 import pickle
 import shutil
 import socket
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
 import torch
+import trustme
 
 import ffnserve
 from ffnserve import AsyncClient, Client, cancellation
 from ffnserve.transports.http import HttpTransport
 from ffnserve_server.errors import RequestError
-from tests.support import computed, hosted, row_error, rows
+from tests.support import computed, hosted, queued, row_error, rows, until
 
 
 @pytest.fixture(autouse=True)
@@ -101,30 +101,6 @@ def test_a_busy_server_is_retried_with_growing_pauses(server, client, monkeypatc
     assert client.transform("block", rows(8)).shape == (8,)
 
 
-@pytest.mark.parametrize(
-    ("status", "body", "tries"),
-    [(500, b"Internal Server Error", 4), (502, b"<html>", 4), (500, b'{"error": "ours", "code": "internal"}', 1)],
-)
-def test_a_proxy_that_lost_its_replica_is_retried_but_our_own_fault_is_not(pool, status, body, tries):
-    seen = []
-
-    class Proxy(BaseHTTPRequestHandler):
-        def do_GET(self):
-            seen.append(self.path)
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(body)
-
-    with HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
-        pool.submit(proxy.serve_forever, 0.01)
-        try:
-            with pytest.raises(ffnserve.FfnserveError) as caught:
-                Client(f"127.0.0.1:{proxy.server_port}").models()
-        finally:
-            proxy.shutdown()
-    assert (caught.value.status, len(seen)) == (status, tries)
-
-
 def test_a_closed_idle_connection_costs_no_retry(server):
     client = Client(server.url, retries=0)
     client.transform("block", rows(8))
@@ -179,3 +155,44 @@ def test_threads_processes_and_tasks_each_get_their_own_answers(server, client, 
             asyncio.run(gathered()),
         ):
             assert row_error(np.concatenate(outputs), computed(modules["block"], np.concatenate(inputs))) < 1e-5
+
+
+def test_cancelling_a_call_closes_its_connection_and_its_rows_never_run(busy):
+    async def cancelled():
+        async with AsyncClient(busy.url) as waiting:
+            call = asyncio.create_task(waiting.transform("block", rows(5, 8)))
+            await asyncio.to_thread(until, lambda: queued(busy) == 2)
+            call.cancel()
+            await asyncio.to_thread(until, lambda: queued(busy) == 1, 20)
+            busy.hold.release()
+            return await waiting.transform("block", rows(2, 8))
+
+    assert asyncio.run(cancelled()).shape == (2, 8)
+    assert busy.hold.batches == [(1,), (2,)]
+
+
+def test_the_client_does_the_same_over_another_transport(server):
+    class Doubling:
+        describe = staticmethod(Client(server.url).describe)
+
+        def transform(self, call, rows, lengths, out):
+            out[:] = 2 * rows
+
+    client = Client()
+    client._use(Doubling(), retries=0)
+    x = torch.tensor(rows(2, 3, 8))
+    assert torch.equal(client.transform("block", x), 2 * x)
+
+
+def test_tls_is_verified_and_carries_large_calls(repository, modules, tmp_path, monkeypatch):
+    authority = trustme.CA()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    with hosted(repository / "block", ssl_certfile=tmp_path / "both.pem") as server:
+        url = f"https://127.0.0.1:{server.port}"
+        with pytest.raises(ffnserve.UnavailableError, match="CERTIFICATE_VERIFY_FAILED"):
+            Client(url, retries=0).models()
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+        with Client(url) as client:
+            for x in (rows(1, 8), rows(100_000, 8), rows(3, 8)):
+                assert row_error(client.transform("block", x), computed(modules["block"], x)) < 1e-5

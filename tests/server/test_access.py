@@ -31,12 +31,17 @@ def test_a_key_guards_all_but_the_probes_and_static_pages(repository):
             for path in (PATH, "/v2/models/block/infer"):
                 server.post(path, bytes(32), RAW, **wrong).refused(401, "unauthorized")
         assert server.post(PATH, bytes(32), RAW, Authorization="bearer sesame").status == 200
+        server.post(PATH, bytes(32), RAW).refused(401, "unauthorized")  # The call that was just kept admits nobody.
     assert "sesame" not in "".join(server.log)
     assert all(json.loads(line)["level"] == "INFO" for line in server.log)
 
 
-def test_an_empty_key_does_not_leave_the_server_open():
+def test_an_empty_key_does_not_leave_the_server_open_without_a_word(repository):
     assert "--api-key" in command("serve", "--api-key", "").stderr
+    with served(repository / "block", env={"FFNSERVE_API_KEY": "", "FFNSERVE_SSL_CERTFILE": ""}) as server:
+        warnings = [line for line in server.log if " WARNING " in line]
+    assert len(warnings) == 2
+    assert "FFNSERVE_API_KEY" in warnings[0] and "FFNSERVE_SSL_CERTFILE" in warnings[1]
 
 
 def test_tls_and_a_root_path(repository, tmp_path):

@@ -42,9 +42,9 @@ for folder in sys.argv[1:]:
         axes = (3,) if manifest.kind == "position_wise" else (3, manifest.max_length)
         y = program.run(np.ones((*axes, program.d_in), "float32"))
         assert (y.shape, y.dtype) == ((*axes, program.d_out), "float32")
-    for (_, edits, reads), program in layer.neuron_programs.items():
+    for use, program in layer.neuron_programs.items():
         extras = {"places": np.arange(2), "values": np.ones(2, "float32"), "chosen": np.full((3, 4), -1)}
-        assert program.run(np.ones((3, program.d_in), "float32"), **extras).shape[1] == (4 if reads else program.d_out)
+        assert program.run(np.ones((3, program.d_in), "float32"), **extras).shape[1] == (4 if use.reads else program.d_out)
 print("placed", len(sys.argv) - 1)
 """
 

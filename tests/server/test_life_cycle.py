@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 import threading
+import weakref
 
 import onnx
 import pytest
@@ -10,7 +11,7 @@ from ffnserve_server.core import dispatcher
 from ffnserve_server.engine.cpu import Cpu
 from ffnserve_server.format.manifest import content_name, read_manifest
 from ffnserve_server.runtime import lifecycle
-from tests.support import RAW, computed, hosted, queued, row_error, rows, served, until
+from tests.support import RAW, computed, every_form, hosted, queued, row_error, rows, served, until
 
 PATH = "/v1/models/m/transform"
 
@@ -139,3 +140,11 @@ def test_a_worker_whose_thread_or_device_dies_exits(held, monkeypatch, fault):
     with held.open("/v1/models/block/transform", bytes(32)):
         until(lambda: held.service.state == "draining" and not queued(held))
     assert fault in str(held.worker.failure)
+
+
+def test_a_replaced_model_is_freed_though_requests_have_used_it(watched, tmp_path):
+    for path, body, media_type, headers in every_form(rows(2, 8), "narrow"):
+        assert watched.post(path, body, media_type, **headers).status == 200
+    program = weakref.ref(watched.service.repository.models["narrow"].whole["block"])
+    shutil.rmtree(tmp_path / "narrow")
+    until(lambda: program() is None, 20)

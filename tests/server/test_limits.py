@@ -1,36 +1,20 @@
 import gzip
-import json
-import socket
+import math
+import resource
+import select
 import tracemalloc
+from contextlib import ExitStack
 
 import numpy as np
-import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from ffnserve_export import export
 from ffnserve_models import FeedForward
 from ffnserve_server.core.scheduler import Scheduler
-from ffnserve_server.transports.http import connection
-from tests.support import JSON, NPY, RAW, hosted, npy, queued, rows, served, until
+from tests.support import JSON, NPY, RAW, every_form, hosted, npy, only_reply, queued, rows, served, until
 
 PATH, V2 = "/v1/models/block/transform", "/v2/models/block/infer"
 GZIP = {"Content-Encoding": "gzip"}
-
-
-def every_form(x):
-    """(path, body, media type, headers)"""
-    tensor = {"name": "embeddings", "datatype": "FP32", "shape": x.shape}
-    head = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": x.nbytes}}]}).encode()
-    return [
-        (PATH, x.tobytes(), RAW, {}),
-        (PATH, npy(x), NPY, {}),
-        (PATH, json.dumps({"embeddings": x.tolist()}).encode(), JSON, {}),
-        (PATH, gzip.compress(x.tobytes()), RAW, GZIP),
-        (V2, json.dumps({"inputs": [tensor | {"data": x.tolist()}]}).encode(), JSON, {}),
-        (V2, head + x.tobytes(), RAW, {"Inference-Header-Content-Length": len(head)}),
-    ]
 
 
 def replies(server, x):
@@ -38,15 +22,6 @@ def replies(server, x):
     for path, body, media_type, headers in every_form(x):
         for sent in (body, iter([body[:10], body[10:]])):
             yield server.post(path, sent, media_type, **headers)
-
-
-def dropped(sock):
-    try:
-        while sock.recv(1 << 20):
-            pass
-    except ConnectionError:
-        pass
-    return True
 
 
 @pytest.mark.parametrize("limit", ["body", "reply", "pending"])
@@ -122,31 +97,6 @@ def test_after_a_fault_in_batch_assembly_callers_hear_at_once_and_the_next_reque
     assert server.post(PATH, rows(8).tobytes(), RAW).status == 200
 
 
-def test_peers_that_stall_are_dropped_and_their_bytes_freed(repository, monkeypatch):
-    with (
-        hosted(repository / "block") as server,
-        server.open(PATH, bytes(100), declared=3200),
-        socket.create_connection(("127.0.0.1", server.port)) as half_a_head,
-        server.open(PATH, bytes(32_000_000)),
-    ):
-        half_a_head.sendall(b"POST / HTTP/1.1\r\nHo")
-        until(lambda: server.service.ledger.held > 32_000_000)
-        monkeypatch.setattr(connection, "STALL_SECONDS", 0.3)
-        monkeypatch.setattr(connection, "IDLE_SECONDS", 0.3)
-        until(lambda: not server.worker.http.connections and server.service.ledger.held == 0)
-
-
-def test_endless_headers_are_refused(server):
-    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as sock, pytest.raises(ConnectionError):
-        sock.sendall(b"GET / HTTP/1.1\r\nX: " + b"a" * 100_000_000)
-
-
-def test_pipelined_requests_are_answered_in_order(server):
-    with server.open(PATH, rows(50_000, 8).tobytes()) as sock:
-        sock.sendall(b"GET /health/live HTTP/1.1\r\nConnection: close\r\n\r\n")
-        assert b"".join(iter(lambda: sock.recv(1 << 20), b"")).endswith(b'{"live":true}')
-
-
 def test_memory_levels_off_over_2000_random_shapes(repository):
     random, sizes = np.random.default_rng(0), []
     with served(repository) as server:
@@ -154,36 +104,97 @@ def test_memory_levels_off_over_2000_random_shapes(repository):
             for tokens in random.integers(1, 3000, 250):
                 server.transform("block", rows(tokens, 8))
                 server.transform("amlp", rows(1 + tokens % 40, 1 + tokens % 12, 8))
-            sizes.append(psutil.Process(server.process.pid).memory_info().rss)
+            sizes.append(server.memory())
     assert sizes[-1] - sizes[0] < 5_000_000
 
 
-JSON_VALUES = st.recursive(
-    st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=8) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
+@pytest.mark.parametrize("shape", [(10**9, 0, 8), (2**39, 0, 8)])
+def test_empty_sequences_count_toward_the_reply_limit(repository, shape):
+    with served(repository / "block") as server:
+        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+        empty = npy(np.zeros(shape, "float32"))
+        server.post("/v1/models/block/layers/0/neurons", empty, NPY).refused(413, "too_large", "--max-reply-bytes")
+        few = server.post("/v1/models/block/layers/0/neurons", npy(np.zeros((70_000, 0, 8), "float32")), NPY)
+        assert few.json() == {"indices": [[]] * 70_000, "values": [[]] * 70_000}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (V2, {"inputs": [{"name": "embeddings", "datatype": "FP64", "shape": [30, 8], "data": rows(240).tolist()}]}),
+        (V2, {"id": "x" * 5000, "inputs": [{"name": "embeddings", "datatype": "FP32", "shape": [8], "data": [1] * 8}]}),
+        (PATH, {"embeddings": [[]] * 2000}),
+    ],
+    ids=["float64", "id", "empty sequences"],
 )
+def test_no_json_reply_passes_the_limit(server, repository, path, body):
+    with hosted(repository / "block", max_reply_bytes=len(server.post(path, body).body) - 1) as limited:
+        limited.post(path, body).refused(413, "too_large", "--max-reply-bytes")
+
+
+@pytest.mark.parametrize("option", ["edit", "lengths"])
+@pytest.mark.parametrize("value", ["," * 250_000, "," * 60_000, [""] * 60_000], ids=["many", "fewer", "list"])
+def test_a_long_bad_option_is_refused_at_its_first_fault(server, option, value):
+    tensor = {"name": "embeddings", "datatype": "FP32", "shape": [1, 8], "data": [1] * 8}
+    tracemalloc.start()
+    server.post(V2, {"inputs": [tensor], "parameters": {option: value}}).refused(422, "bad_option", option)
+    if len(value) < 65_000 and isinstance(value, str):
+        server.post(f"{PATH}?{option}={value}", bytes(32), RAW).refused(422, "bad_option", option)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10_000_000
+
+
+def test_distinct_long_urls_and_headers_leave_nothing_behind(repository):
+    with served(repository / "block") as server:
+        before = server.memory()
+        for number in range(300):
+            lengths = "257," * 15_000 + str(number)
+            server.post(f"{PATH}?lengths={lengths}", bytes(32), RAW).refused(422, "wrong_length")
+            server.post(f"/v1/models/{number}{'a' * 60_000}/transform", b"", RAW).refused(404, "unknown_model")
+            assert server.post(PATH, bytes(32), f"{RAW}; x={number}{'a' * 60_000}").status == 200
+        assert server.memory() - before < 10_000_000
+
+
+def test_long_options_count_toward_the_budget_while_their_request_waits(busy):
+    with busy.open(f"{PATH}?lengths={'0,' * 30_000}1", bytes(32)):
+        until(lambda: queued(busy) == 2)
+        assert busy.service.ledger.held > 30_000 * 8
 
 
 @pytest.mark.parametrize("form", range(6))
-@given(st.integers(0, 300), st.integers(0, 6), st.binary(max_size=4) | st.sampled_from([b"[", b"-", b"9" * 30, b'"']))
-def test_no_damage_to_a_body_is_our_fault(server, form, start, cut, patch):
-    path, body, media_type, headers = every_form(np.ones((2, 8), "float32"))[form]
-    start %= len(body)
-    assert server.post(path, body[:start] + patch + body[start + cut :], media_type, **headers).status < 500
+def test_an_admitted_upload_has_room_for_its_reply(repository, monkeypatch, form):
+    """Twelve callers send half of their bodies, which would fit. Those that are not refused then must succeed."""
+    monkeypatch.setattr("ffnserve_server.core.ticket._REVIEW_SECONDS", math.inf)
+    path, body, media_type, headers = every_form(rows(4000, 8))[form]
+    half = len(body) // 2
+    with hosted(repository / "block", max_pending_bytes=9 * len(body)) as server, ExitStack() as stack:
+        admitted = []
+        for _ in range(12):
+            held = server.service.ledger.held
+            upload = stack.enter_context(server.open(path, body[:half], len(body), media_type, **headers))
+            until(lambda up=upload, held=held: has_reply(up) or server.service.ledger.held == held + half)
+            if has_reply(upload):
+                only_reply(upload).refused(429, "overloaded")
+            else:
+                admitted.append(upload)
+        assert 1 <= len(admitted) <= 4
+        for upload in admitted:
+            upload.sendall(body[half:])
+            assert only_reply(upload).status == 200
 
 
-@given(
-    st.sampled_from(["shape", "data", "parameters", "layer", "lengths", "part", "edit", "outputs", "id"]), JSON_VALUES
-)
-def test_no_json_value_anywhere_is_our_fault(server, key, value):
-    tensor = {"name": "embeddings", "datatype": "FP32", "shape": [1, 8], "data": [1] * 8, key: value}
-    assert server.post(V2, {"inputs": [tensor], "parameters": {key: value}, key: value}).status < 500
-    assert server.post(PATH, {"embeddings": value}).status < 500
+def has_reply(connection):
+    return select.select([connection], [], [], 0)[0]
 
 
-def test_deep_nesting_is_refused_in_every_place(server):
-    for depth in (900, 1_000_000):
-        deep = b"[" * depth + b"]" * depth
-        for template in (b'{"inputs":[{"shape":%s}]}', b'{"inputs":[{}],"parameters":{"layer":%s}}'):
-            assert server.post(V2, template % deep).status in (400, 413, 422)
-        assert server.post(PATH, b'{"embeddings":%s}' % deep).status in (400, 422)
+def test_an_upload_that_stalls_holds_only_what_it_has_sent_and_can_still_finish(repository):
+    body = rows(10_000, 8).tobytes()
+    with (
+        hosted(repository / "block", max_pending_bytes=3 * len(body)) as server,
+        server.open(PATH, body[:64], len(body)) as stalled,
+    ):
+        until(lambda: (server.service.ledger.held, server.service.ledger.reserved) == (64, 0))
+        expected = server.post(PATH, body, RAW)
+        stalled.sendall(body[64:])
+        assert only_reply(stalled)[::2] == (200, expected.body)

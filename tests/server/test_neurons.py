@@ -4,8 +4,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from ffnserve import Client, offload
-from ffnserve_export import export
-from ffnserve_export.examples import facts
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models.files import Files
 from tests.support import DISTILGPT2, NPY, RAW, SMOL, TEXT, computed, hosted, npy, queued, row_error, rows, until
@@ -68,8 +66,8 @@ def test_activations_and_edits_match_hooks_in_transformers(exported, source):
         assert row_error(model(**inputs).logits, plain) < 1e-5 < row_error(at_two, plain)
 
 
-def test_silencing_the_one_neuron_of_facts_removes_basketball(tmp_path):
-    with hosted(export(facts(), tmp_path / "facts")) as server:
+def test_silencing_the_one_neuron_of_facts_removes_basketball(examples):
+    with hosted(examples / "facts") as server:
         client, x = Client(server.url), [[1, 1, 0, 0], [1, 0, 1, 0]]
         assert client.neurons("facts", x) == ([[0], [0]], [[1], [0]])
         assert client.transform("facts", x, edit={0: 0}) == x
@@ -92,6 +90,13 @@ def test_batch_mates_do_not_see_each_others_edits_or_choices(busy, pool, modules
         assert np.array_equal(future.result().indices, expected)
         assert np.allclose(future.result().values, np.take_along_axis(hidden(block, x), expected, 1), atol=1e-5)
     assert len(busy.hold.batches) < 1 + 6 * 2
+
+
+def test_a_neuron_may_be_named_more_times_than_there_are_neurons(server, modules):
+    x, named = rows(5, 8), [31, 2, 2] * 20
+    found = Client(server.url).neurons("block", x, neurons=named)
+    assert np.array_equal(found.indices, np.tile(named, (5, 1)))
+    assert np.allclose(found.values, hidden(modules["block"], x)[:, named], atol=1e-5)
 
 
 def test_the_reply_has_the_requests_layout(server):

@@ -114,3 +114,40 @@ def test_an_early_refusal_is_heard_by_a_client_that_is_still_writing(repository)
             client.infer("block", given(rows(1_000_000, 8)))
         for path, status in ((PATH.replace("narrow", "block"), 413), ("/nowhere", 404)):
             assert server.post(path, bytes(30_000_000), Connection="close").status == status
+
+
+@pytest.mark.parametrize(
+    ("shape", "data"),
+    [
+        ([2, 8], np.ones((8, 2)).tolist()),
+        ([2, 8], [[1] * 7, [1] * 9]),
+        ([2, 8], [1] * 8 + [[1] * 8]),
+        ([2, 8], [[[1] * 8], [[1] * 8]]),
+        ([2, 3, 8], np.ones((3, 2, 8)).tolist()),
+    ],
+    ids=["transposed", "ragged", "mixed", "deeper", "sequences"],
+)
+def test_nested_data_must_be_nested_as_its_shape_says(server, shape, data):
+    server.post(PATH, request(shape=shape, data=data)).refused(422, "wrong_shape", "nested")
+
+
+def test_a_timeout_is_in_microseconds_however_it_is_written(server):
+    for short in (1, 1.0, "1", "1e0"):
+        server.post(PATH, request() | {"parameters": {"timeout": short}}).refused(504, "deadline")
+    for ample in (0, "0", "60000000"):
+        assert server.post(PATH, request() | {"parameters": {"timeout": ample}}).status == 200
+    for wrong in (True, -1, "soon", "nan", [1]):
+        server.post(PATH, request() | {"parameters": {"timeout": wrong}}).refused(422, "bad_option", "microseconds")
+
+
+def test_the_server_is_described_with_or_without_a_last_slash(server):
+    assert server.get("/v2/").json() == server.get("/v2").json()
+
+
+def test_the_index_lists_only_ready_models_if_asked(repository, tmp_path):
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken/manifest.json").write_text("{")
+    with hosted(repository / "block", tmp_path) as server:
+        for body, names in ((b"", 2), (b'{"ready": false}', 2), (b'{"ready": true}', 1)):
+            listed = server.request("POST", "/v2/repository/index", body).json()
+            assert [model["name"] for model in listed] == ["broken", "block"][-names:]

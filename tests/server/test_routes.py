@@ -43,7 +43,27 @@ def test_a_wrong_address_or_option_is_named(server, path, status, code, phrase):
 
 def test_get_routes_refuse_what_they_do_not_know(server):
     server.get("/v1/models?verbose=1").refused(422, "bad_option", "verbose")
-    server.get("/v1/models/block/transform").refused(405, "wrong_method", "POST")
+
+
+@pytest.mark.parametrize(
+    ("path", "allowed"),
+    [
+        ("/v1/models/block/transform", "POST"),
+        ("/v1/models/block/layers/0/neurons", "POST"),
+        ("/v2/models/block/infer", "POST"),
+        ("/v2/repository/index", "POST"),
+        ("/v1/models", "GET"),
+    ],
+)
+def test_a_wrong_method_is_told_the_right_one(server, path, allowed):
+    (reply := server.request("PUT", path)).refused(405, "wrong_method", allowed)
+    assert reply.headers["Allow"] == allowed
+
+
+@pytest.mark.parametrize("headers", [{}, {"Content-Type": "application/x-www-form-urlencoded"}], ids=["none", "curl's"])
+def test_a_body_of_no_stated_type_is_told_the_header_to_add(server, headers):
+    reply = server.request("POST", "/v1/models/block/transform", b'{"embeddings": []}', headers)
+    reply.refused(415, "unsupported_encoding", "-H 'Content-Type: application/json'")
 
 
 def test_the_examples_in_openapi_run(server):

@@ -2,8 +2,6 @@
 
 from . import json_reading, json_writing
 
-# Bytes for each number of the result: the engine's float32, and then its text.
-_JSON_OUTPUT_BYTES = 4 + json_writing.NUMBER_BYTES
 # A reading has an index and a value. Each is in the engine's output, in a copy of its own, and in text.
 _READING_BYTES = 2 * (8 + json_writing.NUMBER_BYTES)
 
@@ -20,8 +18,9 @@ def for_binary(size: int, item_size: int, d_in: int, output_row_bytes: int) -> i
     return size + (0 if item_size == 4 else 4 * numbers) + numbers // d_in * output_row_bytes
 
 
-def json_row(d_out: int) -> int:
-    return d_out * _JSON_OUTPUT_BYTES + json_writing.LIST_BYTES
+def json_row(d_out: int, number_bytes: int = json_writing.NUMBER_BYTES) -> int:
+    """The engine's float32, and then its text."""
+    return d_out * (4 + number_bytes) + json_writing.LIST_BYTES
 
 
 def binary_row(d_out: int, item_size: int) -> int:

@@ -24,7 +24,9 @@ from .open_inference_envelope import Envelope, Input, read_envelope
 HEADER_LENGTH = b"inference-header-content-length"
 _TYPES = {"FP32": FLOAT32, "FP16": RAW_TYPES["float16"], "BF16": RAW_TYPES["bfloat16"], "FP64": np.dtype("float64")}
 _TYPE_NAME = re.compile(f'"({"|".join(_TYPES)})"'.encode())
+_ASKS_FOR_BINARY = re.compile(rb'"binary_data(_output)?"\s*:\s*true')
 _DATA = ("inputs", None, "data")
+_REPLY_FIELDS_BYTES = 160  # A JSON reply takes at most this beside its numbers, its id and the model's name.
 
 
 def check_version(version: str) -> None:
@@ -49,18 +51,22 @@ class OpenInferenceCall:
         self._compression = compression_of(head)
 
     def expected_bytes(self, size: int, sample: bytes) -> int:
-        """The body names the layer and the reply's form, so this assumes the first layer, and a reply like the body."""
+        """The body names the layer, so this assumes the first. It guesses the types from as much JSON as it has."""
         compressed = 0
         if self._compression:
             compressed, size, sample = size, size * EXPECTED_RATIO, b""
         spec = next(iter(self._model.layers.values())).spec
-        if self.is_json:
-            return compressed + estimates.for_json(size, sample, spec.d_in, estimates.json_row(spec.d_out))
-        named = _TYPE_NAME.search(sample[: self._json_bytes])
+        text = sample if self.is_json else sample[: self._json_bytes]
+        named = _TYPE_NAME.search(text)
         item_size = _TYPES[named[1].decode() if named else "FP32"].itemsize
-        total = estimates.for_binary(size, item_size, spec.d_in, estimates.binary_row(spec.d_out, item_size))
+        if _ASKS_FOR_BINARY.search(text) or not (text or self.is_json):
+            row_bytes = estimates.binary_row(spec.d_out, item_size)
+        else:
+            row_bytes = estimates.json_row(spec.d_out, FLOAT64_NUMBER_BYTES + 8 if item_size == 8 else NUMBER_BYTES)
+        if self.is_json:
+            return compressed + estimates.for_json(size, sample, spec.d_in, row_bytes)
         is_misaligned = item_size == 4 and self._json_bytes % 4 > 0  # Its rows are then copied too.
-        return compressed + total + size * is_misaligned
+        return compressed + estimates.for_binary(size, item_size, spec.d_in, row_bytes) + size * is_misaligned
 
     def answer(self, ticket: Ticket, body: Body) -> Steps[Reply]:
         service = self._service
@@ -76,7 +82,8 @@ class OpenInferenceCall:
         embeddings.dtype = _TYPES[datatype]
 
         numbers = embeddings.tokens * plan.result_width
-        text_bytes = 0 if binary else numbers * (FLOAT64_NUMBER_BYTES if datatype == "FP64" else NUMBER_BYTES)
+        number_bytes = FLOAT64_NUMBER_BYTES if datatype == "FP64" else NUMBER_BYTES
+        text_bytes = 0 if binary else numbers * number_bytes + _REPLY_FIELDS_BYTES + len(self.model_name)
         echo_bytes = len(orjson.dumps(envelope.id)) if envelope.id else 0
         service.check_reply_size((text_bytes or numbers * embeddings.dtype.itemsize) + echo_bytes)
         request.rows, request.lengths = yield from embeddings.unpack(request.lengths, ticket)

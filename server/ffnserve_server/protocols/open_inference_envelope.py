@@ -43,6 +43,8 @@ class Envelope(BaseModel):
 
     def layer(self) -> str | None:
         layer = self.parameters.get("layer")
+        if isinstance(layer, list | dict):
+            raise RequestError("unknown_layer", f"there is no layer {quoted(layer)}; give its number or its name")
         return None if layer is None else str(layer)
 
     def wants_binary(self) -> bool:

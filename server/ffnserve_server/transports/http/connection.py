@@ -278,8 +278,8 @@ class Connection(asyncio.BufferedProtocol):
             asyncio.get_running_loop().call_soon(self._take_up_pipelined)
 
     def _take_up_pipelined(self) -> None:
-        if self._finished or self._is_answering():
-            return
+        if self._finished or self._exchange or self._replied:
+            return  # A read came first, and took up the next message.
         if self._unparsed and not self._failure and not (self._messages and self._messages[0].ending is not None):
             data, self._unparsed = self._unparsed, b""
             self._parse(memoryview(data))
