@@ -106,7 +106,7 @@ if __name__ == "__main__":
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--venvs", type=lambda text: Path(text).resolve(), default=RESULTS / "venvs")
     parser.add_argument("--width", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=3)
     options = parser.parse_args()
     RESULTS.mkdir(exist_ok=True)
