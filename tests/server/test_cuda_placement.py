@@ -44,7 +44,8 @@ for folder in sys.argv[1:]:
         assert (y.shape, y.dtype) == ((*axes, program.d_out), "float32")
     for use, program in layer.neuron_programs.items():
         extras = {"places": np.arange(2), "values": np.ones(2, "float32"), "chosen": np.full((3, 4), -1)}
-        assert program.run(np.ones((3, program.d_in), "float32"), **extras).shape[1] == (4 if use.reads else program.d_out)
+        y = program.run(np.ones((3, program.d_in), "float32"), **extras)
+        assert y.shape[1] == (4 if use.reads else program.d_out)
 print("placed", len(sys.argv) - 1)
 """
 

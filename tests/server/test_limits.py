@@ -11,6 +11,7 @@ import pytest
 from ffnserve_export import export
 from ffnserve_models import FeedForward
 from ffnserve_server.core.scheduler import Scheduler
+from ffnserve_server.transports.http import connection
 from tests.support import JSON, NPY, RAW, every_form, hosted, npy, only_reply, queued, rows, served, until
 
 PATH, V2 = "/v1/models/block/transform", "/v2/models/block/infer"
@@ -182,6 +183,16 @@ def test_an_admitted_upload_has_room_for_its_reply(repository, monkeypatch, form
         for upload in admitted:
             upload.sendall(body[half:])
             assert only_reply(upload).status == 200
+
+
+def test_a_full_server_says_so_at_once_but_is_in_no_hurry_to_read_the_refused_body(busy, monkeypatch):
+    monkeypatch.setattr(connection, "_BACK_OFF_SECONDS", 3600)
+    busy.service.ledger.held += busy.service.ledger.limit - 1000
+    with busy.open(PATH, b"", declared=64_000_000) as refused:
+        only_reply(refused).refused(429, "overloaded")
+        refused.settimeout(0.5)
+        with pytest.raises(TimeoutError):
+            refused.sendall(bytes(64_000_000))
 
 
 def has_reply(connection):

@@ -24,7 +24,10 @@ STALL_SECONDS = 30
 MAX_HEAD_BYTES = 1 << 20
 # Any connection may have a head of this size, which has room for the longest URL. Only a few may have a larger one.
 _USUAL_HEAD_BYTES, _MAX_LARGE_HEADS = 80 << 10, 16
-_READ_BYTES = 1 << 16
+# When the server is full, a refused body waits this long before it is read and dropped. Callers that retried at once
+# would otherwise keep the loop busy with dropping bytes, and starve the requests that were admitted.
+_BACK_OFF_SECONDS = 0.5
+_READ_BYTES, _DROP_BYTES = 1 << 16, 1 << 19
 # The parser cannot be stopped between two requests, so it gets this much at a time unless a body's length is known.
 _FEED_BYTES = 1 << 12
 
@@ -36,6 +39,7 @@ class Shared:
     gateway: Gateway
     # Each read is used up or copied before the next, so one buffer serves all.
     read_buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(_READ_BYTES)))
+    drop_buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(_DROP_BYTES)))
     large_heads: set["Connection"] = field(default_factory=set)
 
 
@@ -83,7 +87,9 @@ class Connection(asyncio.BufferedProtocol):
     def get_buffer(self, sizehint: int) -> memoryview:
         if not self._missing:
             return self._read_buffer
-        room = self._exchange.room() if self._exchange and not self._replied else None
+        if self._replied or not self._exchange:
+            return self._shared.drop_buffer[: self._missing]
+        room = self._exchange.room()
         self._in_place = room is not None
         return (self._read_buffer if room is None else room)[: self._missing]
 
@@ -251,10 +257,17 @@ class Connection(asyncio.BufferedProtocol):
         message = self._messages[0]
         if self._stopping or (message.ending is None and _awaits_permission(message)):
             message.keep_alive = False  # A caller that was not told to continue may or may not send its body.
+        if message.ending is None and isinstance(outcome, RequestError) and outcome.code == "overloaded":
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_later(_BACK_OFF_SECONDS, self._resume_dropping)
         self._replied = self._may_have_unsent = True
         reply = outcome if isinstance(outcome, Reply) else error_reply(outcome)
         if self._writer.send(reply, self._request_id, message.keep_alive, message.method != b"HEAD"):
             self._after_delivery()
+
+    def _resume_dropping(self) -> None:
+        if not self._finished and not self._paused:
+            self._transport.resume_reading()
 
     def _after_delivery(self) -> None:
         self._answers += 1
