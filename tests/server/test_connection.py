@@ -232,3 +232,29 @@ def test_a_slow_but_steady_reader_gets_its_whole_reply(repository, modules, monk
             pieces += iter(lambda: connection.recv(1 << 20), b"")
     body = b"".join(pieces).partition(b"\r\n\r\n")[2]
     assert row_error(as_rows(body), computed(modules["block"], x)) < 1e-5
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_crowd_of_new_callers_is_accepted_together_and_not_one_for_each_pass(repository, tmp_path, tls):
+    authority, context = trustme.CA(), ssl.create_default_context()
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
+    authority.configure_trust(context)
+    with hosted(repository, ssl_certfile=tmp_path / "both.pem" if tls else None) as server, ExitStack() as stack:
+        loop, crowd, passes = server.worker.http._serving.get_loop(), [], []
+
+        def count_passes():
+            passes.append(bool(select.select([server.worker.http._listening], [], [], 0)[0]))
+            if passes[-1]:
+                loop.call_soon(count_passes)
+
+        def arrive_during_one_pass():
+            crowd.extend(stack.enter_context(server.connect()) for _ in range(40))
+            count_passes()
+
+        loop.call_soon_threadsafe(arrive_during_one_pass)
+        until(lambda: passes and not passes[-1])
+        assert len(passes) < 5
+        for caller in crowd:
+            caller = stack.enter_context(context.wrap_socket(caller, server_hostname="localhost")) if tls else caller
+            caller.sendall(request(rows(1, 8).tobytes()))
+            assert only_reply(caller).status == 200

@@ -6,7 +6,7 @@ gone. If more bytes come, it keeps them unparsed and stops reading, so pipelinin
 
 import asyncio
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import cast
 
 import httptools
 
@@ -44,11 +44,11 @@ class Shared:
 
 
 class Connection(asyncio.BufferedProtocol):
-    """uvicorn makes one for each socket, keeps it in `server_state.connections`, and calls `shutdown` when it stops."""
+    """There is one for each socket. It is in `connections` while it is open, and uvicorn calls `shutdown` on those."""
 
-    def __init__(self, shared: Shared, server_state: Any, **_: object) -> None:
+    def __init__(self, shared: Shared, connections: set["Connection"]) -> None:
         self._shared, self._gateway, self._read_buffer = shared, shared.gateway, shared.read_buffer
-        self._connections: set[Connection] = server_state.connections
+        self._connections = connections
         self._parser = RequestParser()
         self._messages = self._parser.messages  # The first is in hand. Any others were pipelined behind it.
         self._unparsed = b""

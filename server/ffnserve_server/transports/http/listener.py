@@ -3,8 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import cast
 
@@ -15,6 +14,8 @@ from ...errors import LoadError
 from .app import create_gateway
 from .asgi import as_application
 from .connection import Connection, Shared
+
+_MOST_ACCEPTS = 256
 
 
 class _Server(uvicorn.Server):
@@ -27,9 +28,11 @@ class _Server(uvicorn.Server):
 class HttpListener:
     def __init__(self, service: Service) -> None:
         self._settings, gateway = service.settings, create_gateway(service)
+        self._shared = Shared(gateway)
+        self._accepting: set[asyncio.Task[None]] = set()
         config = uvicorn.Config(
             as_application(gateway),
-            http=cast(type[asyncio.Protocol], partial(Connection, Shared(gateway))),
+            http=cast(type[asyncio.Protocol], self._on_accept),
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -50,11 +53,35 @@ class HttpListener:
         self.connections = cast(set[Connection], self._server.server_state.connections)
 
     async def start(self, listening: socket.socket) -> None:
+        self._listening = listening
+        listening.setblocking(False)
         self._serving = asyncio.create_task(self._server.serve([listening]))
         while not self._server.started:
             if self._serving.done():
                 return self._serving.result()
             await asyncio.sleep(0)
+
+    def _on_accept(self, **_: object) -> Connection:
+        """libuv accepts one socket in each pass of the loop. A pass may run a whole batch, so a crowd of new callers
+        would each wait a batch for the one before. Workers that share the port leave the crowd to each other instead.
+        """
+        if (self._settings.workers or 1) == 1:
+            with suppress(OSError):  # No more are waiting, or the process can open no more.
+                for _attempt in range(_MOST_ACCEPTS):
+                    task = asyncio.get_running_loop().create_task(self._adopt(self._listening.accept()[0]))
+                    self._accepting.add(task)
+                    task.add_done_callback(self._accepting.discard)
+        return self._new_connection()
+
+    async def _adopt(self, accepted: socket.socket) -> None:
+        try:
+            loop = asyncio.get_running_loop()
+            await loop.connect_accepted_socket(self._new_connection, accepted, ssl=self._server.config.ssl)
+        except OSError:  # The caller left, or failed the TLS handshake.
+            accepted.close()
+
+    def _new_connection(self) -> Connection:
+        return Connection(self._shared, self.connections)
 
     async def stop(self) -> None:
         """Closes the port, and waits until each connection has sent its last reply."""
