@@ -1,0 +1,79 @@
+"""The activations, on vectors. Each keeps its relative accuracy far into the negative tail."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+from .values import F32, I32, Value
+
+# A float32 of this size has no fraction, so adding it rounds a small number and leaves the integer in the low bits.
+ROUNDER = 1.5 * 2**23
+# The logarithm of 2, in two parts. The first is short enough for its product with any exponent to be exact.
+_LN2_HIGH = math.floor(math.log(2) * 2**12) / 2**12
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_EXP_LIMIT = 86.0  # Within this, an exponential is a normal float32.
+_TAIL_LIMIT = 13.0  # Past this, the normal distribution's tail is too small for one.
+
+
+def _fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """The coefficients of a polynomial that is close to the function between these bounds, lowest power first."""
+    series = Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
+    return [float(coefficient) for coefficient in series.convert(kind=Polynomial).coef]
+
+
+def _polynomial(x: Value, coefficients: Iterable[float]) -> Value:
+    highest, *rest = reversed(list(coefficients))
+    total = x.like(highest)
+    for coefficient in rest:
+        total = total.times_plus(x, coefficient)
+    return total
+
+
+def _exp(x: Value) -> Value:
+    """e^x for x of at most 0, as 2^n e^r with a small r."""
+    rounded = x.times_plus(1 / math.log(2), ROUNDER)
+    n = rounded - ROUNDER
+    r = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, x))
+    small = _polynomial(r, _fitted(math.exp, -0.35, 0.35, 6))
+    scaled = (small.viewed(I32) + (rounded.viewed(I32) << 23)).viewed(F32)
+    return scaled.where(x > -_EXP_LIMIT, 0)
+
+
+def _sigmoid(x: Value) -> Value:
+    small = _exp(x.apply("fabs") * -1)
+    return small.where(x < 0, 1) / (small + 1)
+
+
+def _tail_ratio(t: float) -> float:
+    """The normal distribution's tail beyond x, over t e^(-x^2 / 2), where t = 4 / (4 + x). It is smooth in t."""
+    x = 4 / t - 4
+    return math.erfc(x / math.sqrt(2)) / 2 * math.exp(x * x / 2) / t
+
+
+def _gelu(x: Value) -> Value:
+    size = x.apply("fabs")
+    t = x.like(4) / (size + 4)
+    tail = _polynomial(t, _fitted(_tail_ratio, 4 / (4 + _TAIL_LIMIT), 1, 9)) * t * _exp(size * size * -0.5)
+    return x * tail.where(x < 0, x.like(1) - tail)
+
+
+def _gelu_tanh(x: Value) -> Value:
+    # (1 + tanh(u)) / 2 is sigmoid(2u).
+    factor = 2 * math.sqrt(2 / math.pi)
+    return x * _sigmoid((x * x).times_plus(0.044715 * factor, factor) * x)
+
+
+ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+    "relu": lambda x: x.where(x > 0, 0),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "quick_gelu": lambda x: x * _sigmoid(x * 1.702),
+    "silu": lambda x: x * _sigmoid(x),
+}
+
+
+def spoiled_by(source: Value, result: Value) -> Value:
+    """`result`, but NaN wherever `source` is not finite, so that nothing later can hide an overflow."""
+    return source.times_plus(0, result)

@@ -1,0 +1,67 @@
+"""The memory that kernels work in."""
+
+import math
+import mmap
+from contextlib import suppress
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...format.matrix import Array
+
+
+def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Zeros on pages of their own, which go back to the system with the array."""
+    count = math.prod(shape)
+    pages = mmap.mmap(-1, max(1, count * np.dtype(dtype).itemsize), flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has this, and a kernel may be built without it.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, dtype, count).reshape(shape)
+
+
+def output(shape: tuple[int, ...]) -> Array:
+    """Room for one call's result."""
+    return np.empty(shape, np.float32)
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+class Slot(IntEnum):
+    """The places in a frame, which is the table of what changes from call to call. Most hold an address."""
+
+    TOKENS = 0
+    INPUT = 1
+    OUTPUT = 2
+    EDIT_COUNT = 3
+    EDIT_PLACES = 4
+    EDIT_VALUES = 5
+    # The rest are scratch space.
+    NORMED = 6
+    HIDDEN = 7
+    CODES = 8
+    FIRED = 9
+
+
+class Buffer(NamedTuple):
+    """[tokens, width] of 32-bit values, at the address that the frame has in this slot."""
+
+    slot: Slot
+    width: int
+
+
+class Workspace:
+    """The frame and the scratch space. A device runs one program at a time, so they all share this."""
+
+    def __init__(self) -> None:
+        self.frame = np.zeros(len(Slot), np.int64)
+        self._scratch: dict[Slot, Array] = {}
+
+    def reserve(self, buffers: set[Buffer], tokens: int) -> None:
+        """Scratch space only grows, so a program that has reserved for some tokens need not ask again."""
+        for slot, width in buffers:
+            if slot >= Slot.NORMED and len(self._scratch.get(slot, ())) < tokens * width:
+                self._scratch[slot] = allocate((tokens * width,), np.float32)
+                self.frame[slot] = address_of(self._scratch[slot])

@@ -1,0 +1,127 @@
+"""Lays matrices out in the order in which the kernels read them, at the size at which they were stored.
+
+A panel holds a few vectors' worth of outputs, and is read straight through. It is a run of slices. In a float format, a
+slice has one word for each output, and a word holds one input's weight, or two in bf16. In an integer format, a slice
+has one group for each output: the codes as rows of words, then the scales, then any zeros.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...format.matrix import Array, StoredMatrix
+from ...format.weight_formats import WeightFormat
+from . import memory
+
+_PANEL_VECTORS = 4
+
+
+class Layout(NamedTuple):
+    format: WeightFormat
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        """The outputs in a panel."""
+        return self.vectors * self.lanes
+
+    @property
+    def word_bits(self) -> int:
+        # A shift or a mask takes any other format out of a 32-bit word, but fp16 has an instruction of its own.
+        return 16 if self.format.name == "fp16" else 32
+
+    @property
+    def word_inputs(self) -> int:
+        return self.word_bits // self.format.bits
+
+    @property
+    def slice_inputs(self) -> int:
+        return self.format.group or self.word_inputs
+
+    @property
+    def slice_words(self) -> int:
+        """The words in a slice, for each output."""
+        return self.slice_inputs // self.word_inputs
+
+    @property
+    def slice_type(self) -> np.dtype[Any]:
+        fields: list[tuple[str, str, tuple[int, ...]]] = [
+            ("words", f"u{self.word_bits // 8}", (self.slice_words, self.width))
+        ]
+        if self.format.is_integer:
+            fields.append(("scales", "f4", (self.width,)))
+            if self.format.zero is None:
+                fields.append(("zeros", "u1", (self.width,)))
+        return np.dtype(fields)
+
+    def offset(self, field: str) -> int:
+        """Where this part of a slice starts, in bytes."""
+        fields = self.slice_type.fields
+        assert fields is not None
+        return fields[field][1]
+
+
+class PackedMatrix:
+    """`panels` is [panels, slices]. Outputs and inputs past the matrix's own have weights of zero."""
+
+    def __init__(self, layout: Layout, panels: Array, outputs: int, inputs: int) -> None:
+        self.layout, self.panels, self.outputs, self.inputs = layout, panels, outputs, inputs
+
+    def row(self, index: int) -> Array:
+        panel, lane = divmod(index, self.layout.width)
+        return self._unpacked(self.panels[panel : panel + 1], slice(lane, lane + 1)).row(0)[: self.inputs]
+
+    def column(self, index: int) -> Array:
+        number, place = divmod(index, self.layout.slice_inputs)
+        return self._unpacked(self.panels[:, number : number + 1], slice(None)).column(place)[: self.outputs]
+
+    def _unpacked(self, slices: Array, lanes: slice) -> StoredMatrix:
+        def by_output(field: str) -> Array:
+            moved = np.moveaxis(slices[field][..., lanes], -1, 1)
+            return np.ascontiguousarray(moved).reshape(-1, *moved.shape[2:])
+
+        weight_format, inputs = self.layout.format, slices.shape[1] * self.layout.slice_inputs
+        weight = by_output("words").view(weight_format.dtype)
+        if not weight_format.is_integer:
+            return StoredMatrix(weight_format, inputs, weight.reshape(-1, inputs))
+        zeros = by_output("zeros") if weight_format.zero is None else None
+        return StoredMatrix(weight_format, inputs, weight, by_output("scales"), zeros)
+
+
+def pack(matrices: Sequence[StoredMatrix], lanes: int) -> list[PackedMatrix]:
+    """Packs matrices of one shape into one array. Their panels take turns, as a gate and its values are read."""
+    if len({matrix.format for matrix in matrices}) > 1:
+        matrices = [matrix.widened() for matrix in matrices]
+    outputs, inputs = matrices[0].outputs, matrices[0].inputs
+    layout = Layout(matrices[0].format, _PANEL_VECTORS if outputs > 2 * lanes else 1, lanes)
+    columns, slices = -(-outputs // layout.width), -(-inputs // layout.slice_inputs)
+    panels = memory.allocate((columns, len(matrices), slices), layout.slice_type)
+    for column in range(columns):
+        rows = slice(column * layout.width, (column + 1) * layout.width)
+        for panel, matrix in zip(panels[column], matrices, strict=True):
+            _fill(panel, matrix, rows, layout)
+    return [PackedMatrix(layout, panels[:, side], outputs, inputs) for side in range(len(matrices))]
+
+
+def _fill(panel: Array, matrix: StoredMatrix, rows: slice, layout: Layout) -> None:
+    weight = matrix.weight[rows]
+    count = len(weight)
+    if not matrix.format.is_integer and matrix.inputs % layout.slice_inputs:
+        weight = np.concatenate([weight, np.zeros((count, 1), weight.dtype)], axis=1)
+    words = weight.view(panel["words"].dtype).reshape(count, len(panel), -1)
+    panel["words"][..., :count] = words.transpose(1, 2, 0)
+    for field, values in (("scales", matrix.scales), ("zeros", matrix.zeros)):
+        if values is not None:
+            panel[field][:, :count] = values[rows].T
+
+
+def pack_biases(biases: Sequence[Array | None], matrix: PackedMatrix) -> Array:
+    """[columns, matrices, width]: a bias for each output of each panel, in the panels' order."""
+    columns, width = len(matrix.panels), matrix.layout.width
+    packed = memory.allocate((columns, len(biases), width), np.float32)
+    for side, bias in enumerate(biases):
+        if bias is not None:
+            packed[:, side] = np.pad(bias, (0, columns * width - len(bias))).reshape(columns, width)
+    return packed

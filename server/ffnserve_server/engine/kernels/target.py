@@ -1,0 +1,35 @@
+"""What the generator needs to know of a CPU."""
+
+from typing import NamedTuple, Self
+
+from llvmlite import binding
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: frozenset[str]
+
+    @classmethod
+    def host(cls) -> Self:
+        features = frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
+        return cls(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def lanes(self) -> int:
+        """The float32 values in a vector register: 16 with AVX-512, 8 with AVX2, and 4 with NEON or SSE2."""
+        if {"avx512f", "avx512bw", "avx512vl"} <= self.features:
+            return 16
+        return 8 if "avx2" in self.features else 4
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and self.lanes < 16 else 32
+
+    @property
+    def converts_fp16(self) -> bool:
+        return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
