@@ -20,7 +20,8 @@ from harness import RAW, ffnserve, row_errors, rows, table
 from ffnserve_export import export
 from ffnserve_models import GMLP, FeedForward
 from ffnserve_server.core.model import Model
-from ffnserve_server.engine import TOLERANCES, open_device
+from ffnserve_server.engine import open_device
+from ffnserve_server.format.weight_formats import FORMATS
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -58,7 +59,7 @@ def compare(module, program, shape, precision, where, seconds):
 
     exact = copy.deepcopy(module).to(where, torch.float64)(host_in.to(where, torch.float64)).cpu().numpy()
     errors = [row_errors(y, exact).max() for y in (program.run(x), eager().numpy())]
-    assert errors[0] < TOLERANCES[precision], f"{errors[0]:.1e} from float64 on {device.name}"
+    assert errors[0] < FORMATS[precision].tolerance, f"{errors[0]:.1e} from float64 on {device.name}"
     ours, pytorch = milliseconds(lambda: program.run(x), seconds), milliseconds(eager, seconds)
     return [f"{ours:.3f}", f"{pytorch:.3f}", f"{pytorch / ours:.2f}", *(f"{error:.1e}" for error in errors)]
 
@@ -87,7 +88,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     with multiprocessing.get_context("spawn").Pool(clients) as pool:
         for name, module, shapes in blocks(options.small):
-            for precision in [precision for precision in options.precisions if precision in device.precisions]:
+            for precision in options.precisions:
                 with tempfile.TemporaryDirectory() as folder:
                     path = export(module, Path(folder, "m"), precision=precision)
                     program = Model(path, device).whole["block"]

@@ -90,10 +90,12 @@ def _flag(name: str) -> str:
 
 def _export(parser: _Parser, arguments: list[str]) -> None:
     """export a checkpoint's FFN layers to a model folder"""
+    from ffnserve_server.format.weight_formats import FORMATS
+
     parser.add_argument("source", metavar="SOURCE", help="a Hugging Face id, ID@REVISION, or a checkpoint folder")
     parser.add_argument("--out", required=True, type=_path, metavar="REPO/NAME", help="the model's folder")
     parser.add_argument("--layers", metavar="L", help="only these layers, such as 0,3-5 or encoder.0-5")
-    parser.add_argument("--precision", choices=["fp32", "fp16", "bf16", "int8"], default="fp32")
+    parser.add_argument("--precision", choices=FORMATS, default="fp32")
     parser.add_argument("--subfolder", metavar="F", help="where the checkpoint is within SOURCE")
     parser.add_argument("--vocab", action="store_true", help="record the tokens that each neuron promotes")
     parser.add_argument("--force", action="store_true", help="replace a model that is already there")

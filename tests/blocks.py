@@ -12,10 +12,10 @@ from torch import nn
 
 from ffnserve_export import export
 from ffnserve_models import GMLP, Block, FeedForward
+from ffnserve_server.format.weight_formats import FORMATS
 from tests.support import randomised
 
 FOLDERS = Path(__file__).parent / "folders"
-PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 
 
 def _new_blocks():
@@ -39,7 +39,7 @@ if __name__ == "__main__":
     FOLDERS.mkdir()
     blocks = {name: randomised(block) for name, block in _new_blocks().items()}
     save_model(nn.ModuleDict(blocks), FOLDERS / "weights.safetensors")
-    for precision in PRECISIONS:
+    for precision in FORMATS:
         for name, block in blocks.items():
             if precision == "fp32" or name != "narrow":
                 export(block, FOLDERS / precision / name, d_in=8, precision=precision)

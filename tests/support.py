@@ -22,6 +22,7 @@ import torch
 from ffnserve_server.core.dispatcher import Dispatcher
 from ffnserve_server.core.settings import Settings
 from ffnserve_server.engine import SessionChain
+from ffnserve_server.engine.kernels.program import KernelProgram
 from ffnserve_server.runtime.worker import Worker
 
 ROOT = Path(__file__).parent.parent
@@ -217,7 +218,7 @@ class Hold:
     def __init__(self, monkeypatch):
         self.batches, self.jobs, self.fail_on = [], [], None
         self._permits, self._open = threading.Semaphore(0), False
-        run = SessionChain.run
+        runs = {kind: kind.run for kind in (SessionChain, KernelProgram)}
 
         def held(program, x, *rest, **named):
             x = np.concatenate(x) if isinstance(x, list) else x
@@ -226,10 +227,11 @@ class Hold:
                 assert self._permits.acquire(timeout=60)
             if self.fail_on is not None and (x == self.fail_on).any():
                 raise RuntimeError("secret detail")
-            return run(program, x, *rest, **named)
+            return runs[type(program)](program, x, *rest, **named)
 
         monkeypatch.setattr("ffnserve_server.core.dispatcher.QUICK_SECONDS", 0)
-        monkeypatch.setattr(SessionChain, "run", held)
+        for kind in runs:
+            monkeypatch.setattr(kind, "run", held)
         submit = Dispatcher.submit
         monkeypatch.setattr(Dispatcher, "submit", lambda owner, job: (submit(owner, job), self.jobs.append(job)))
 

@@ -4,10 +4,10 @@ import copy
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,21 +19,17 @@ from ffnserve_models.checkpoint import Checkpoint
 from ffnserve_models.files import Files
 from ffnserve_models.readers import Reader, reader_for
 from ffnserve_models.vocabulary import Vocabulary
-from ffnserve_server.engine import LoadedLayer, available_threads, open_device
-from ffnserve_server.format.manifest import FORMAT_VERSION, Layer, Manifest, MeasuredError, Precision
+from ffnserve_server.format.manifest import Manifest
 from ffnserve_server.format.selection import select_layers
+from ffnserve_server.format.weight_formats import Precision
 
 from .errors import ExportError
 from .folder import Folder
 from .foreign import plan_fixed_length, plan_position_wise
-from .neuron_graphs import store_neuron_stages
-from .overflow import warn_of_overflow
-from .precision import lowered
+from .layers import LayerWriter
 from .stages import Plan, plan_feed_forward, plan_gmlp
-from .tracing import Tracer
-from .verify import measure, store_reference
-from .widening import widened
 
+_FINGERPRINT_RULE = 1  # Callers pin fingerprints, so this does not follow the format's version.
 _PROMOTED_TOKENS = 10
 
 
@@ -71,9 +67,10 @@ def export_module(
         )
     with torch.no_grad(), _evaluating(module) as ready, Folder(path, force) as folder:
         plans = _plans(ready, d_in, seq_len)
-        fields = _write_layers(folder, ((str(number), plan) for number, plan in enumerate(plans)), precision)
-        stages = [stage.graph for layer in fields["layers"] for stage in layer.stages.values()]
-        fingerprint = _fingerprint(precision, stages)  # A graph's name covers the names of its weight files.
+        writer = LayerWriter(folder, precision, identify=True)
+        for number, plan in enumerate(plans):
+            writer.write(str(number), plan)
+        fields, fingerprint = writer.manifest_fields(), _fingerprint(precision, writer.identity)
         manifest = Manifest(**fields, **notes, fingerprint=fingerprint, source=source, source_layers=len(plans))
         folder.publish(manifest)
     return manifest
@@ -91,13 +88,18 @@ def export_checkpoint(
         checkpoint = reader_for(files)
         chosen = select_layers(checkpoint.layers, layers)
         vocabulary = _vocabulary(checkpoint) if vocab else None
+        writer = LayerWriter(folder, precision)
         with tqdm(chosen, desc="exporting", unit="layer") as names:
-            plans = ((name, _plans(checkpoint.read(name))[0]) for name in names)
-            fields = _write_layers(folder, plans, precision, vocabulary)
+            for name in names:
+                plan = _plans(checkpoint.read(name))[0]
+                writer.write(name, plan, _store_promoted(vocabulary, name, plan, folder) if vocabulary else None)
+                del plan  # Only one layer is in memory at a time.
+        tokens = vocabulary and folder.add(".json", lambda path: path.write_text(json.dumps(vocabulary.tokens)))
         digests = checkpoint.tensors.digests
         manifest = Manifest(
-            **fields,
+            **writer.manifest_fields(),
             **checkpoint.notes,
+            vocabulary=tokens,
             fingerprint=_fingerprint(precision, [checkpoint.config, digests]),
             source=files.label,
             source_digests=digests,
@@ -139,43 +141,8 @@ def _plans(module: nn.Module, d_in: int | None = None, seq_len: int | None = Non
     return plans
 
 
-def _write_layers(
-    folder: Folder, plans: Iterable[tuple[str, Plan]], precision: Precision, vocabulary: Vocabulary | None = None
-) -> dict[str, Any]:
-    """Stores and verifies each layer, and returns the manifest's fields that follow from them."""
-    if precision not in get_args(Precision):
-        raise ExportError(f"precision is {precision!r}; choose from {', '.join(get_args(Precision))}")
-    tracer, device = Tracer(folder), open_device("auto" if precision == "bf16" else "cpu", available_threads())
-    widen = precision not in device.precisions
-    layers, errors = [], []
-    for name, plan in plans:
-        stages = {key: tracer.store(stage, plan) for key, stage in lowered(plan, precision).stages.items()}
-        layer = Layer(
-            name=name,
-            d_in=plan.d_in,
-            d_out=plan.d_out,
-            d_hidden=plan.d_hidden,
-            stages=stages | (store_neuron_stages(folder, precision) if plan.d_hidden else {}),
-            promotes=vocabulary and _store_promoted(vocabulary, name, plan, folder),
-            parts=plan.parts,
-            reference=store_reference(plan, folder),
-        )
-        if precision == "fp16":
-            warn_of_overflow(name, plan)
-        runnable = widened(layer, folder) if widen else layer
-        errors.append(measure(plan, LoadedLayer(device, folder.path, runnable, plan.kind), precision))
-        layers.append(layer)
-        shape = {"kind": plan.kind, "min_length": plan.min_length, "max_length": plan.max_length}
-        del plan  # before the next layer is read
-    every = np.concatenate(errors)
-    where = f"{device.name}, widened to fp32" if widen else device.name
-    error = MeasuredError(max=float(every.max()), median=float(np.median(every)), verified_on=where)
-    tokens = vocabulary and folder.add(".json", lambda path: path.write_text(json.dumps(vocabulary.tokens)))
-    return {"layers": layers, "precision": precision, "vocabulary": tokens, "measured_error": error, **shape}
-
-
 def _fingerprint(precision: Precision, content: object) -> str:
-    return hashlib.sha256(json.dumps([FORMAT_VERSION, precision, content], sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps([_FINGERPRINT_RULE, precision, content], sort_keys=True).encode()).hexdigest()[:32]
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from typing import Self
 import numpy as np
 
 from ffnserve_server.engine import Array
-from ffnserve_server.format.manifest import FILE_PATTERN, MANIFEST, Manifest, content_name
+from ffnserve_server.format.files import content_name
+from ffnserve_server.format.manifest import FILE_PATTERN, MANIFEST, Manifest
 
 from .errors import ExportError
 

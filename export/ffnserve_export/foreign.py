@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ffnserve_server.engine import TOLERANCES, row_errors
+from ffnserve_server.engine import row_errors
+from ffnserve_server.format.weight_formats import FP32
 
 from .errors import ExportError
 from .stages import Plan, Stage
@@ -96,7 +97,7 @@ def _call(module: Callable[[Tensor], object], x: Tensor) -> Tensor:
 def _same(actual: Tensor, expected: Tensor) -> bool:
     if actual.shape != expected.shape:
         return False
-    return bool(row_errors(actual.numpy(), expected.numpy()).max() <= TOLERANCES["fp32"])
+    return bool(row_errors(actual.numpy(), expected.numpy()).max() <= FP32.tolerance)
 
 
 def _random(*shape: int) -> Tensor:

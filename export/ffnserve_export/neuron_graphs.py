@@ -2,7 +2,8 @@
 
 import onnx.parser
 
-from ffnserve_server.format.manifest import SHAPE_NODE, Precision, Stage
+from ffnserve_server.format.manifest import SHAPE_NODE, Stage
+from ffnserve_server.format.weight_formats import FP32, WeightFormat
 
 from .folder import Folder
 from .tracing import OPSET
@@ -34,11 +35,11 @@ read ({type}[tokens, d_hidden] x, int64[tokens, count] chosen) => (float[tokens,
     right = Unsqueeze(values, last)
     y = Concat <axis = 2> (left, right)
 }}"""
-_HIDDEN_TYPES = {"fp16": ("float16", 10), "bf16": ("bfloat16", 16)}
 
 
-def store_neuron_stages(folder: Folder, precision: Precision) -> dict[str, Stage]:
-    name, number = _HIDDEN_TYPES.get(precision, ("float", 1))
+def store_neuron_stages(folder: Folder, precision: WeightFormat) -> dict[str, Stage]:
+    number = onnx.helper.np_dtype_to_tensor_dtype((precision if precision.is_half else FP32).dtype)
+    name = onnx.TensorProto.DataType.Name(number).lower()
     return {
         key: _store(folder, text.format(type=name, number=number)) for key, text in (("edit", _EDIT), ("read", _READ))
     }

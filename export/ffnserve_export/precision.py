@@ -9,32 +9,33 @@ from torch import Tensor, nn
 from ffnserve_models import FeedForward
 from ffnserve_models.gmlp import GMLPBlock
 from ffnserve_models.sparse import SparseMLP
-from ffnserve_server.format.manifest import INT8_BLOCK, INT8_ZERO, Precision
+from ffnserve_server.format.weight_formats import FP32, WeightFormat
 
 from .errors import ExportError
+from .rounding import packed, rounded
 from .stages import Plan, Stage
+from .storing import TORCH_TYPES
 
-HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
-
-class Int8Linear(nn.Module):
+class IntegerLinear(nn.Module):
     """Traces to MatMulNBits, which scales each row of its input apart, so that requests cannot affect each other."""
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, linear: nn.Linear, weight_format: WeightFormat) -> None:
         super().__init__()
         self.d_out, self.d_in = linear.weight.shape
-        blocks = nn.functional.pad(linear.weight, (0, -self.d_in % INT8_BLOCK)).view(self.d_out, -1, INT8_BLOCK)
-        scales = blocks.abs().amax(-1).clamp_min(1e-30) / 127
-        self.weight = nn.Buffer((blocks / scales[..., None]).round_().add_(INT8_ZERO).to(torch.uint8))
+        self.bits, self.group = weight_format.bits, weight_format.group
+        codes, scales, zeros = rounded(linear.weight, weight_format)
+        self.weight = nn.Buffer(packed(codes, self.bits))
         self.scales, self.bias = nn.Buffer(scales), linear.bias
+        self.zeros = None if zeros is None else nn.Buffer(packed(zeros, self.bits))
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., d_in] -> [..., d_out]"""
         # Without accuracy_level 4, which multiplies in int8, one row is many times slower than in fp32.
-        attributes = {"K": self.d_in, "N": self.d_out, "bits": 8, "block_size": INT8_BLOCK, "accuracy_level": 4}
+        attributes = {"K": self.d_in, "N": self.d_out, "bits": self.bits, "block_size": self.group, "accuracy_level": 4}
         y = torch.onnx.ops.symbolic(
             "com.microsoft::MatMulNBits",
-            (x, self.weight, self.scales),
+            (x, self.weight, self.scales, *([] if self.zeros is None else [self.zeros])),
             attributes,  # type: ignore[arg-type]
             dtype=x.dtype,
             shape=(*x.shape[:-1], self.d_out),
@@ -46,36 +47,41 @@ class Int8Linear(nn.Module):
         return f"d_in={self.d_in}"
 
 
-def lowered(plan: Plan, precision: Precision) -> Plan:
+def lowered(plan: Plan, precision: WeightFormat) -> Plan:
     """The same plan, with its heavy stages in this precision. Its references are still the fp32 originals."""
-    if precision == "fp32":
+    if precision is FP32:
         return plan
     stages = dict(plan.stages)
     owner = stages["up" if "up" in stages else "whole"].owner
     if isinstance(owner, SparseMLP) and owner.jumps:
         raise ExportError(
-            f"in {precision}, rounding would change which features fire; export top-k and JumpReLU in fp32"
+            f"in {precision.name}, rounding would change which features fire; export top-k and JumpReLU in fp32"
         )
     swaps = _swaps(owner, plan, precision)
     # The memo makes the copy take our modules in place of the originals.
     narrow = copy.deepcopy(owner, {id(old): new for old, new in swaps.items()})
     for name, stage in plan.stages.items():
         if name in ("up", "down", "whole"):
-            hidden_is_half = name == "down" and isinstance(owner, FeedForward) and precision in HALVES
-            stages[name] = Stage(narrow, stage.method, stage.inputs, HALVES[precision] if hidden_is_half else None)
+            takes_half = name == "down" and isinstance(owner, FeedForward) and precision.is_half
+            stages[name] = Stage(
+                narrow, stage.method, stage.inputs, TORCH_TYPES[precision.name] if takes_half else None
+            )
     return replace(plan, stages=stages)
 
 
-def _swaps(owner: nn.Module, plan: Plan, precision: Precision) -> dict[nn.Module, nn.Module]:
-    if precision in HALVES and isinstance(owner, GMLPBlock):
-        return {owner.mlp: _halved(owner.mlp, HALVES[precision], widen=True)}
+def _swaps(owner: nn.Module, plan: Plan, precision: WeightFormat) -> dict[nn.Module, nn.Module]:
+    dtype = TORCH_TYPES[precision.name]
+    if precision.is_half and isinstance(owner, GMLPBlock):
+        return {owner.mlp: _halved(owner.mlp, dtype, widen=True)}
     linears = _called_linears(owner, plan)
     if not linears:
-        raise ExportError(f"{precision} applies to nn.Linear layers, and this module calls none; export it in fp32")
-    if precision not in HALVES:
-        return {linear: Int8Linear(linear) for linear in linears}
+        raise ExportError(
+            f"{precision.name} applies to nn.Linear layers, and this module calls none; export it in fp32"
+        )
+    if precision.is_integer:
+        return {linear: IntegerLinear(linear, precision) for linear in linears}
     inner = (owner.up_proj, owner.gate_proj) if isinstance(owner, FeedForward) else ()
-    return {linear: _halved(linear, HALVES[precision], widen=linear not in inner) for linear in linears}
+    return {linear: _halved(linear, dtype, widen=linear not in inner) for linear in linears}
 
 
 def _called_linears(owner: nn.Module, plan: Plan) -> list[nn.Linear]:

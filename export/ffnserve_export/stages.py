@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ffnserve_models import GMLP, Block, FeedForward, SpatialGatingUnit
+from ffnserve_server.format.formula import Formula
 from ffnserve_server.format.manifest import Kind, Part
+
+from .formulas import formula_of
 
 
 class Stage(nn.Module):
@@ -36,6 +39,7 @@ class Plan:
     d_hidden: int | None = None
     min_length: int = 1
     max_length: int | None = None  # set if and only if tokens mix
+    formula: Formula | None = None
 
     @property
     def kind(self) -> Kind:
@@ -52,7 +56,9 @@ def plan_feed_forward(module: FeedForward | Block) -> Plan:
         if after:
             stages["post"] = Stage(module, "_after", {"x": mlp.d_out, "skip": mlp.d_model})
     parts: dict[Part, list[str]] = {"block": list(stages), "mlp": ["up", "down"]}
-    return Plan(stages, parts, {"block": module, "mlp": mlp}, mlp.d_model, mlp.d_out, mlp.d_ff)
+    return Plan(
+        stages, parts, {"block": module, "mlp": mlp}, mlp.d_model, mlp.d_out, mlp.d_ff, formula=formula_of(module)
+    )
 
 
 def plan_gmlp(stack: GMLP) -> list[Plan]:

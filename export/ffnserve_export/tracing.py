@@ -1,23 +1,20 @@
-"""Traces a stage into an ONNX graph that has no weights in it, then points copies of that graph at weight files."""
+"""Traces a stage into an ONNX graph that has no weights in it."""
 
-import json
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-from safetensors.torch import save_file
 
 from ffnserve_server.format import manifest
 
 from .errors import ExportError
-from .folder import Folder
 from .stages import Plan, Stage
+from .storing import Traced
 
 # From 23, GELU and RMSNorm are single nodes with CUDA kernels in every precision.
 OPSET = 23
@@ -26,25 +23,17 @@ OPSET = 23
 class Tracer:
     """A trace takes seconds, so layers of the same shape share one."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        self._templates: dict[str, bytes] = {}
+    def __init__(self) -> None:
+        self._templates: dict[str, tuple[bytes, list[str]]] = {}
 
-    def store(self, stage: Stage, plan: Plan) -> manifest.Stage:
+    def trace(self, stage: Stage, plan: Plan) -> Traced:
         state = _state(stage)
         key = repr((stage, stage.method, [(name, tensor.shape, tensor.dtype) for name, tensor in state.items()]))
         if key not in self._templates:
-            self._templates[key] = _trace(stage, plan).SerializeToString()
-        model = onnx.load_from_string(self._templates[key])
-        used = {
-            put.name: state[put.name].detach().contiguous().clone() for put in model.graph.input if put.name in state
-        }
-        weights = None
-        if used:
-            weights = self._folder.add(".safetensors", lambda path: save_file(used, path))
-            _point_at(model.graph, self._folder.path / weights)
-        graph = self._folder.add(".onnx", lambda path: path.write_bytes(model.SerializeToString()))
-        return manifest.Stage(graph=graph, weights=weights)
+            model = _trace(stage, plan)
+            self._templates[key] = model.SerializeToString(), [each.name for each in model.graph.input]
+        graph, inputs = self._templates[key]
+        return Traced(graph, {name: state[name].detach().contiguous().clone() for name in inputs if name in state})
 
 
 def _state(stage: Stage) -> dict[str, torch.Tensor]:
@@ -110,24 +99,6 @@ def _mark_shape_nodes(graph: ir.Graph) -> None:
         if node.op_type in ("Shape", "Size") or (reads_shapes and gives_integers):
             shapes.update(node.outputs)
             node.name = f"{manifest.SHAPE_NODE}{node.name}"
-
-
-def _point_at(graph: onnx.GraphProto, weights: Path) -> None:
-    """Turns each weight from an input into a reference to its bytes in a safetensors file."""
-    with weights.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data_start = file.tell()
-    for put in [put for put in graph.input if put.name in header]:
-        start, stop = header[put.name]["data_offsets"]
-        tensor = graph.initializer.add(
-            name=put.name,
-            data_type=put.type.tensor_type.elem_type,
-            dims=header[put.name]["shape"],
-            data_location=onnx.TensorProto.EXTERNAL,
-        )
-        for key, value in (("location", weights.name), ("offset", data_start + start), ("length", stop - start)):
-            tensor.external_data.add(key=key, value=str(value))
-        graph.input.remove(put)
 
 
 @contextmanager

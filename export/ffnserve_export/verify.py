@@ -5,8 +5,9 @@ import torch
 
 from ffnserve_models import Block
 from ffnserve_models.sparse import SparseMLP
-from ffnserve_server.engine import TOLERANCES, Array, LoadedLayer, row_errors
-from ffnserve_server.format.manifest import Precision, Reference
+from ffnserve_server.engine import Array, LoadedLayer, row_errors
+from ffnserve_server.format.manifest import Reference
+from ffnserve_server.format.weight_formats import WeightFormat
 
 from .errors import ExportError
 from .folder import Folder
@@ -45,7 +46,7 @@ def store_reference(plan: Plan, folder: Folder) -> Reference:
     return Reference(input=folder.add_array(x.astype(np.float16)), outputs=outputs)
 
 
-def measure(plan: Plan, layer: LoadedLayer, precision: Precision) -> Array:
+def measure(plan: Plan, layer: LoadedLayer, precision: WeightFormat) -> Array:
     """The relative error of each probe row. Raises if any is more than rounding explains."""
     inputs, found = probes(plan), []
     for part, program in layer.programs.items():
@@ -57,10 +58,10 @@ def measure(plan: Plan, layer: LoadedLayer, precision: Precision) -> Array:
             errors = row_errors(np.concatenate([_rows(program.run(x)) for x in inputs]), expected)
         except Exception as error:  # onnxruntime's exceptions share no other base.
             raise ExportError(f"{label} does not run at sizes other than the traced one: {error}") from error
-        if errors.max() > TOLERANCES[precision]:
+        if errors.max() > precision.tolerance:
             raise ExportError(
                 f"{label} differs from PyTorch by {errors.max():.1e} once exported; "
-                f"{precision} allows {TOLERANCES[precision]:.0e}"
+                f"{precision.name} allows {precision.tolerance:.0e}"
             )
         found.append(errors)
     return np.concatenate(found)

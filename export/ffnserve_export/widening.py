@@ -1,26 +1,21 @@
-"""The CPU cannot run bf16. To verify such a layer there, its own graphs and weights are widened to fp32.
+"""onnxruntime's CPU provider cannot compute in bf16, so such a stage gets a second graph that is widened to fp32.
 
-Each result that was bf16 is still rounded to it, so that the measured error is near what a card will give.
+Each result that was bf16 is still rounded to it, so that the error which export measures is near what a card will give.
 """
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from ffnserve_server.format.manifest import Layer, Stage
+from ffnserve_server.format.manifest import Stage
 
 from .folder import Folder
+from .storing import widen_weight
 
 _FP32, _BF16 = TensorProto.FLOAT, TensorProto.BFLOAT16
 
 
-def widened(layer: Layer, folder: Folder) -> Layer:
-    """No manifest names the new graphs, so publishing removes them."""
-    stages = {name: _widened(stage, folder) for name, stage in layer.stages.items()}
-    return layer.model_copy(update={"stages": stages})
-
-
-def _widened(stage: Stage, folder: Folder) -> Stage:
+def with_cpu_graph(stage: Stage, folder: Folder) -> Stage:
     model = onnx.load(folder.path / stage.graph, load_external_data=False)
     graph = model.graph
     narrow = {value.name for value in (*graph.value_info, *graph.output) if value.type.tensor_type.elem_type == _BF16}
@@ -33,11 +28,11 @@ def _widened(stage: Stage, folder: Folder) -> Stage:
             attribute.i = _FP32
         elif attribute.t.data_type == _BF16:
             attribute.t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(attribute.t).astype(np.float32)))
-    nodes = []
+    computed = {name for node in graph.node for name in node.output}
     for tensor in graph.initializer:
-        if tensor.data_type == _BF16:
-            nodes.append(_cast(f"{tensor.name}/bf16", tensor.name, _FP32))
-            tensor.name += "/bf16"
+        if tensor.data_type == _BF16 and f"{tensor.name}/fp32" not in computed:
+            widen_weight(graph, tensor.name)
+    nodes = []
     for node in graph.node:
         nodes.append(node)
         for index, name in enumerate(node.output):
@@ -46,9 +41,8 @@ def _widened(stage: Stage, folder: Folder) -> Stage:
                 nodes += [_cast(f"{name}/fp32", f"{name}/bf16", _BF16), _cast(f"{name}/bf16", name, _FP32)]
     graph.ClearField("node")
     graph.node.extend(nodes)
-    return Stage(
-        graph=folder.add(".onnx", lambda path: path.write_bytes(model.SerializeToString())), weights=stage.weights
-    )
+    name = folder.add(".onnx", lambda path: path.write_bytes(model.SerializeToString()))
+    return stage.model_copy(update={"cpu_graph": name})
 
 
 def _cast(source: str, target: str, to: int) -> onnx.NodeProto:

@@ -96,11 +96,13 @@ def application(settings: ClusterSettings, plan: Plan) -> Any:
     else:
         options["num_replicas"] = settings.replicas
     shards = []
+    # onnxruntime widens weights that are stored in 16 bits, and our own kernels do not.
+    widening = 2 if settings.engine == "onnxruntime" else 1
     for number, shard in enumerate(plan.shards):
         needs = {
             "num_cpus": settings.threads,
             "num_gpus": (settings.gpus or 1) * on_gpu,
-            "memory": shard.size + _PROCESS_BYTES,
+            "memory": widening * shard.size + _PROCESS_BYTES,
         }
         deployment = serve.deployment(_Shard, name=f"shard-{number}", ray_actor_options=needs, **options)
         shards.append(deployment.bind(settings, plan, number))

@@ -13,7 +13,7 @@ def test_each_layer_has_one_shard_and_their_sizes_are_even(mixed, count):
     for number, shard in enumerate(plan.shards):
         assert sorted(shard.layers[smol]) == sorted(layer for layer in owners if owners[layer] == number)
     sizes = [shard.size for shard in plan.shards]
-    assert sum(sizes) == pytest.approx(30 * 3 * 576 * 1536 * 4, rel=0.01)
+    assert sum(sizes) == pytest.approx(30 * 3 * 576 * 1536 * 2, rel=0.01)
     assert max(sizes) - min(sizes) < 1.01 * sum(sizes) / 30
     assert len({*plan.owners["amlp"].values()}) == 1
     assert plan.owners["alias"] == plan.owners["block"]

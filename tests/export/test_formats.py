@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ffnserve import Client
-from ffnserve_server.engine import TOLERANCES
+from ffnserve_server.format.weight_formats import FORMATS
 from tests.support import hosted, row_error
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -28,7 +28,7 @@ def answers():
 
 @pytest.mark.parametrize("name", PRECISIONS)
 def test_format_1_gives_what_pytorch_gave(client, answers, name):
-    assert row_error(client.transform(name, answers["x"]), answers[name]) < TOLERANCES[PRECISIONS[name]]
+    assert row_error(client.transform(name, answers["x"]), answers[name]) < FORMATS[PRECISIONS[name]].tolerance
 
 
 def test_format_1_keeps_its_neurons(client, answers):

@@ -1,4 +1,5 @@
 import shutil
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models import FeedForward
 from ffnserve_models.files import Files
-from ffnserve_server.format.manifest import content_name, read_manifest
+from ffnserve_server.format.files import content_name
+from ffnserve_server.format.manifest import read_manifest
+from ffnserve_server.format.weight_formats import FORMATS, Precision
 from tests.judges import observe
 from tests.support import SMOL, TEXT, command, computed, hosted, row_error, rows
 
@@ -19,12 +22,29 @@ def size(folder):
     return sum(path.stat().st_size for path in folder.iterdir())
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 3e-3), ("int8", 5e-2)])
-def test_the_cpu_serves_fp16_and_int8(lowered, modules, precision, tolerance):
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 3e-3), ("bf16", 2e-2), ("int8", 5e-2)])
+def test_the_cpu_serves_the_lower_precisions(lowered, modules, precision, tolerance):
     with hosted(lowered(precision)) as server:
         for name in ("block", "amlp", "own"):
             assert server.get(f"/v1/models/{name}").json()["precision"] == precision
             assert 1e-5 < row_error(server.transform(name, rows(9, 8)), computed(modules[name], rows(9, 8))) < tolerance
+
+
+def test_the_precisions_are_the_rows_of_the_table():
+    assert get_args(Precision) == tuple(FORMATS)
+
+
+@pytest.mark.parametrize(("dtype", "storage"), [(torch.bfloat16, "bf16"), (torch.float16, "fp16")])
+@pytest.mark.parametrize("own", [False, True])
+def test_weights_that_lose_nothing_in_16_bits_are_stored_so_and_served_exactly(tmp_path, dtype, storage, own):
+    module = nn.Sequential(nn.Linear(64, 512), nn.Linear(512, 64)) if own else FeedForward(64, 512)
+    folder, x = export(module.to(dtype), tmp_path / "m", d_in=64), rows(5, 64)
+    assert size(folder) < 2.2 * 2 * 64 * 512
+    for engine in ("auto", "onnxruntime"):
+        with hosted(folder, engine=engine) as server:
+            info = server.get("/v1/models/m").json()
+            assert (info["precision"], info["layers"][0]["storage"]) == ("fp32", storage)
+            assert row_error(server.transform("m", x), computed(module.float(), x)) < 1e-5
 
 
 def test_norms_keep_fp32_statistics(lowered, modules):
@@ -34,19 +54,17 @@ def test_norms_keep_fp32_statistics(lowered, modules):
             assert np.abs(server.transform(name, x) - computed(modules[name], x)).max() < 0.1
 
 
-def test_bf16_is_verified_widened_and_refused_on_the_cpu(lowered):
+def test_bf16_is_verified_with_the_rounding_that_a_card_would_do(lowered):
     for folder in lowered("bf16").iterdir():
         manifest = read_manifest(folder)
         assert manifest.measured_error.verified_on == "cpu, widened to fp32"
         assert 1e-4 < manifest.measured_error.max < 5e-2
         assert {path.name for path in folder.iterdir()} == manifest.files() | {"manifest.json"}
-    with pytest.raises(ValueError, match="cpu cannot run bf16; serve it on CUDA"), hosted(lowered("bf16")):
-        pass
 
 
 def test_int8_on_real_activations_is_small_close_and_keeps_rows_apart(tmp_path, exported):
     export_checkpoint(Files(SMOL), tmp_path / "m", precision="int8")
-    assert size(tmp_path / "m") < size(exported(SMOL)) / 3
+    assert size(tmp_path / "m") < 91e6 < size(exported(SMOL)) < 175e6
     model = AutoModel.from_pretrained(SMOL, dtype=torch.float32)
     seen = observe(model, **AutoTokenizer.from_pretrained(SMOL)(TEXT, return_tensors="pt"))
     errors = []

@@ -14,6 +14,7 @@ from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models import GMLP, Block, FeedForward
 from ffnserve_models.feed_forward import ACTIVATIONS, GATED
 from ffnserve_models.files import Files
+from ffnserve_server.format.weight_formats import FORMATS
 from tests.server import stand_in_cuda
 from tests.support import ROOT, command, randomised, served
 
@@ -129,10 +130,10 @@ def test_without_a_card_cuda_exits_and_auto_says_why(repository, wheel):
         assert "using the CPU, because" in "".join(server.log)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8"])
+@pytest.mark.parametrize("precision", FORMATS)
 def test_every_block_in_every_precision_is_placed_on_cuda(run, lowered, tmp_path, precision):
     blocks = [
-        Block(FeedForward(8, 32, "geglu_tanh"), "layer", "sandwich", layer_scale=1),
+        Block(FeedForward(8, 32, "geglu_tanh"), "layer", "sandwich", layer_scale=1).bfloat16(),  # It is stored so.
         randomised(GMLP(8, 16, 6, gate="additive", causal=True, toeplitz=True, attention_dim=4)),
         randomised(GMLP(8, 16, 6, fixed_length=True)),
     ]
@@ -144,7 +145,7 @@ def test_every_block_in_every_precision_is_placed_on_cuda(run, lowered, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8"])
+@pytest.mark.parametrize("precision", FORMATS)
 def test_every_activation_in_every_precision_is_placed_on_cuda(run, tmp_path, precision):
     folders = [
         export(FeedForward(8, 32, name), tmp_path / name, precision=precision) for name in (*ACTIVATIONS, *GATED)

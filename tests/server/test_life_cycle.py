@@ -9,7 +9,8 @@ import pytest
 
 from ffnserve_server.core import dispatcher
 from ffnserve_server.engine.cpu import Cpu
-from ffnserve_server.format.manifest import content_name, read_manifest
+from ffnserve_server.format.files import content_name
+from ffnserve_server.format.manifest import read_manifest
 from ffnserve_server.runtime import lifecycle
 from tests.support import RAW, computed, every_form, hosted, queued, row_error, rows, served, until
 
@@ -105,26 +106,20 @@ def test_a_model_is_added_even_if_its_manifest_comes_first_and_is_removed(watche
     until(lambda: not fingerprint(watched, "new") and b'"new"' not in watched.get("/metrics").body)
 
 
-def test_overwriting_a_loaded_models_files_changes_no_answer(repository, tmp_path):
-    with served(shutil.copytree(repository, tmp_path / "copy")) as server:
-        before = {name: server.transform(name, rows(5, 8)) for name in ("block", "amlp", "narrow")}
-        for path in tmp_path.glob("copy/*/*"):
-            path.write_bytes(b"")
-        assert all((server.transform(name, rows(5, 8)) == y).all() for name, y in before.items())
-
-
-def test_no_name_in_a_manifest_or_a_graph_reaches_outside_its_folder(tmp_path, repository):
+def test_no_name_in_a_manifest_or_a_graph_reaches_outside_its_folder(tmp_path, repository, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     stage = read_manifest(repository / "narrow").layers[0].stages["up"]
     shutil.copytree(repository, tmp_path, dirs_exist_ok=True)
     for name in ("by-manifest", "by-graph"):
         folder = shutil.copytree(repository / "narrow", tmp_path / name)
         graph = onnx.load(folder / stage.graph, load_external_data=False)
         for tensor in graph.graph.initializer:
-            tensor.external_data[0].value = f"../narrow/{stage.weights}"
+            tensor.external_data[0].value = f"narrow/{stage.weights}"
         (folder / "new.onnx").write_bytes(graph.SerializeToString())
         new = (folder / "new.onnx").rename(folder / content_name(folder / "new.onnx")).name
         fields = json.loads((folder / "manifest.json").read_text())
-        fields["layers"][0]["stages"]["up"]["graph"] = new if name == "by-graph" else f"../narrow/{stage.graph}"
+        fields["layers"][0]["stages"]["up"] = {"graph": new if name == "by-graph" else f"../narrow/{stage.graph}"}
+        del fields["layers"][0]["formula"]
         (folder / "manifest.json").write_text(json.dumps(fields))
     with hosted(tmp_path) as server:
         assert {model["name"] for model in server.get("/v1/models").json()["failed"]} == {"by-manifest", "by-graph"}

@@ -11,7 +11,8 @@ def test_models_describe_themselves(server):
     model = server.get("/v1/models/narrow").json()
     assert model == listed["narrow"]
     assert (model["kind"], model["precision"], model["device"]) == ("position_wise", "fp32", "cpu")
-    assert model["layers"] == [{"name": "0", "d_in": 8, "d_out": 3, "d_hidden": 16, "parts": ["block", "mlp"]}]
+    widths = {"d_in": 8, "d_out": 3, "d_hidden": 16}
+    assert model["layers"] == [{"name": "0", **widths, "parts": ["block", "mlp"], "storage": "fp32"}]
     reply = server.post(f"/v1/models/narrow/transform?fingerprint={model['fingerprint']}", rows(8).tobytes(), RAW)
     assert reply.headers["X-Model-Fingerprint"] == model["fingerprint"]
     assert re.fullmatch(r"queue;dur=[\d.]+, compute;dur=[\d.]+", reply.headers["Server-Timing"])

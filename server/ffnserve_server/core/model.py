@@ -1,13 +1,20 @@
 """A model that is loaded, checked and ready to run."""
 
+from itertools import pairwise
 from pathlib import Path
+from typing import cast
 
-from ..engine import TOLERANCES, Device, LoadedLayer, NeuronUse, Program, SessionChain
+import numpy as np
+
+from ..engine import Device, LoadedLayer, NeuronUse, Program, SessionChain
+from ..engine.heap import release_compiler_pages
 from ..errors import LoadError, RequestError, layer_required, quoted, unknown_layer
-from ..format.manifest import Part, content_name, read_manifest
+from ..format.manifest import Part, read_manifest
 from ..format.selection import describe_layers, select_layers
+from ..format.weight_formats import FORMATS, TF32_TOLERANCE
 from .plan import Plan, check_fingerprint
 from .request import Request
+from .weights import Exhibits
 
 
 class Model:
@@ -16,20 +23,19 @@ class Model:
     def __init__(self, folder: Path, device: Device, selection: str | None = None) -> None:
         self.manifest = manifest = read_manifest(folder)
         self.folder, self.device = folder, device
-        if manifest.precision not in device.precisions:
-            raise LoadError(
-                f"{device.name} cannot run {manifest.precision}; serve it on CUDA, or export it in one of "
-                + ", ".join(device.precisions)
-            )
         chosen = select_layers([layer.name for layer in manifest.layers], selection)
         specs = [layer for layer in manifest.layers if layer.name in chosen]
-        for name in manifest.files(specs):
-            if not (folder / name).is_file() or content_name(folder / name) != name:
-                raise LoadError(f"its file {name} is missing or damaged; copy or export the model again")
+        if manifest.format_version == 1 and manifest.precision == "bf16" and device.name == "cpu":
+            raise LoadError("cpu cannot run bf16 of format 1; serve it on CUDA, or export it again")
         self.layers = {spec.name: LoadedLayer(device, folder, spec, manifest.kind) for spec in specs}
         for layer in self.layers.values():
-            layer.replay(max(TOLERANCES[manifest.precision], TOLERANCES["tf32"] if device.tf32 else 0))
+            layer.replay(max(FORMATS[manifest.precision].tolerance, TF32_TOLERANCE if device.tf32 else 0))
+        self.engine = "kernels" if all(layer.engine == "kernels" for layer in self.layers.values()) else "onnxruntime"
+        self.exhibits = Exhibits(folder, manifest, specs)
         self.whole = self._whole_programs()
+        if manifest.kind == "sequence":
+            self._check_lengths()
+        release_compiler_pages()
 
     def layer(self, name: str, layer: str) -> LoadedLayer:
         if layer not in self.layers:
@@ -63,12 +69,23 @@ class Model:
             return Plan(request, self.manifest, self.hidden_layer(request.model, request.layer).neuron_programs[use])
         return Plan(request, self.manifest, self.program(request.model, request.layer, request.part))
 
-    def _whole_programs(self) -> dict[Part, SessionChain]:
+    def _whole_programs(self) -> dict[Part, Program]:
         """What runs when no layer is named. FFNs chained without their attention would mean nothing."""
         layers = list(self.layers.values())
         if self.manifest.kind == "position_wise":
             return layers[0].programs if len(layers) == 1 else {}
         if len(layers) < self.manifest.source_layers:
             return {}
-        steps = [step for layer in layers for step in layer.programs["block"].steps]
+        if any(first.spec.d_out != second.spec.d_in for first, second in pairwise(layers)):
+            raise LoadError("its layers do not fit together: one gives another width than the next takes")
+        steps = [step for layer in layers for step in cast(SessionChain, layer.programs["block"]).steps]
         return {"block": SessionChain(self.device, steps, "sequence", layers[0].spec.d_in, layers[-1].spec.d_out)}
+
+    def _check_lengths(self) -> None:
+        """The stored answers are for one length, and requests rely on the manifest's shortest and longest."""
+        for length in {self.manifest.min_length, self.manifest.max_length or 1}:
+            for name, layer in self.layers.items():
+                try:
+                    layer.programs["block"].run(np.zeros((1, length, layer.spec.d_in), np.float32))
+                except Exception as error:  # onnxruntime's exceptions share no other base.
+                    raise LoadError(f"layer {name} does not take its manifest's length of {length}") from error

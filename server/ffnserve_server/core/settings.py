@@ -7,8 +7,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, FilePath, PositiveInt, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from ..engine import available_threads
-from ..format.manifest import Precision
+from ..engine import Engine, available_threads
+from ..format.weight_formats import FORMATS, Precision
 
 log = logging.getLogger("ffnserve")
 
@@ -27,7 +27,8 @@ class Settings(BaseSettings):
         "auto", pattern=r"^(auto|cpu|cuda|cuda:\d+(,\d+)*)$", description="auto, cpu, cuda, or cuda:N[,N...]"
     )
     layers: str | None = Field(None, description="serve only these layers, such as 0,3-5")
-    precision: Precision = Field("fp32", description="for sources that need exporting: fp32, fp16, bf16 or int8")
+    precision: Precision = Field("fp32", description=f"for sources that need exporting: {', '.join(FORMATS)}")
+    engine: Engine = Field("auto", description="auto runs FFNs on our own CPU kernels; onnxruntime runs their graphs")
     tf32: bool = Field(False, description="let CUDA multiply fp32 in TF32, which is faster and keeps three digits")
     threads: PositiveInt | None = Field(None, description="compute threads in all (default: the cores available)")
     workers: PositiveInt | None = Field(

@@ -1,70 +1,70 @@
-"""Reads a few weights from a model's files when they are asked for, so that none is held twice."""
+"""What the routes that show weights give: one neuron's, and a gMLP's spatial ones."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..engine import Array
-from ..errors import RequestError
-from ..format.manifest import INT8_BLOCK, INT8_ZERO, Layer
-from ..format.tensor_file import map_tensors
-from .model import Model
+from ..engine import Array, LoadedLayer
+from ..errors import LoadError, RequestError
+from ..format.files import ChangedFileError, read_array, read_checked, read_tensors
+from ..format.manifest import Layer, Manifest
 
 
-def neuron(model: Model, layer: Layer, index: int) -> dict[str, Any]:
-    with _unchanged_files():
-        tensors = _tensors(model, layer, "up") | _tensors(model, layer, "down")
-        fields: dict[str, Any] = {"index": index, "writes": _column(tensors, "down_proj", index).tolist()}
-        for name, row, bias in (("up_proj", "reads", "bias"), ("gate_proj", "gate_reads", "gate_bias")):
-            if f"{name}.weight" in tensors:
-                fields[row] = _row(tensors, name, index)[: layer.d_in].tolist()
-                fields[bias] = float(tensors[f"{name}.bias"][index]) if f"{name}.bias" in tensors else 0.0
-        if layer.promotes and model.manifest.vocabulary:
-            tokens = json.loads((model.folder / model.manifest.vocabulary).read_bytes())
-            best = np.load(model.folder / layer.promotes, mmap_mode="r")[index].tolist()
-            fields["tokens"] = [{"token": tokens[number], "id": number, "score": score} for number, score in best]
-    return fields
+class Exhibits:
+    """What these routes need beside the engine's weights. It is small, so it is read and checked at load."""
+
+    def __init__(self, folder: Path, manifest: Manifest, layers: Sequence[Layer]) -> None:
+        self._tokens = _read_vocabulary(folder, manifest.vocabulary) if manifest.vocabulary else []
+        self._promoted = {
+            layer.name: self._read_promoted(folder, layer, layer.promotes)
+            for layer in layers
+            if layer.promotes and manifest.vocabulary
+        }
+        sequence_layers = layers if manifest.kind == "sequence" else ()
+        self.spatial = {layer.name: _read_spatial(folder, layer) for layer in sequence_layers}
+
+    def neuron(self, layer: LoadedLayer, index: int) -> dict[str, Any]:
+        try:
+            weights = layer.neuron_weights()
+        except ChangedFileError:
+            message = "the model's files have changed since it was loaded; ask again once the server has the new ones"
+            raise RequestError("wrong_fingerprint", message) from None
+        except ValueError as error:
+            raise RequestError("no_hidden_layer", f"this layer's neurons have no plain weights: {error}") from None
+        fields: dict[str, Any] = {"index": index, "writes": weights.down.column(index).tolist()}
+        for prefix, matrix, bias in (("", weights.up, weights.up_bias), ("gate_", weights.gate, weights.gate_bias)):
+            if matrix is not None:
+                fields[f"{prefix}reads"] = matrix.row(index).tolist()
+                fields[f"{prefix}bias"] = 0.0 if bias is None else float(bias[index])
+        if (promoted := self._promoted.get(layer.spec.name)) is not None:
+            best = promoted[index].tolist()
+            fields["tokens"] = [{"token": self._tokens[number], "id": number, "score": score} for number, score in best]
+        return fields
+
+    def _read_promoted(self, folder: Path, layer: Layer, name: str) -> Array:
+        best = read_array(folder, name)
+        is_table = best.ndim == 2 and len(best) == layer.d_hidden and best.dtype.names == ("id", "score")
+        if not (is_table and np.isin(best["id"], np.arange(len(self._tokens))).all()):
+            raise LoadError(f"the promoted tokens of layer {layer.name} do not fit its neurons and the vocabulary")
+        return best
 
 
-def spatial(model: Model, layer: Layer) -> dict[str, Array] | None:
+def _read_vocabulary(folder: Path, name: str) -> list[str]:
+    tokens = json.loads(read_checked(folder, name))
+    if not (isinstance(tokens, list) and all(isinstance(token, str) for token in tokens)):
+        raise LoadError("its vocabulary is not a list of texts")
+    return tokens
+
+
+def _read_spatial(folder: Path, layer: Layer) -> dict[str, Array] | None:
     """A gMLP layer's W [tokens out, tokens in] and b."""
-    with _unchanged_files():
-        tensors = _tensors(model, layer, "whole") if model.manifest.kind == "sequence" else {}
-    if "mlp.unit.weight" not in tensors:
+    tensors = read_tensors(folder, layer.stages["whole"].weights) if "whole" in layer.stages else {}
+    if not {"mlp.unit.weight", "mlp.unit.bias"} <= tensors.keys():
         return None
     return {
         "weights": tensors["mlp.unit.weight"].astype(np.float32),
         "bias": tensors["mlp.unit.bias"].astype(np.float32),
     }
-
-
-@contextmanager
-def _unchanged_files() -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        message = "the model's files have been replaced since it was loaded; ask again once the server has the new ones"
-        raise RequestError("wrong_fingerprint", message) from None
-
-
-def _tensors(model: Model, layer: Layer, stage: str) -> dict[str, Array]:
-    weights = layer.stages[stage].weights
-    return map_tensors(model.folder / weights) if weights else {}
-
-
-def _row(tensors: dict[str, Array], name: str, index: int) -> Array:
-    row: Array = tensors[f"{name}.weight"][index].astype(np.float32)
-    if (scales := tensors.get(f"{name}.scales")) is not None:
-        row = ((row - INT8_ZERO) * scales[index, :, None]).ravel()
-    return row
-
-
-def _column(tensors: dict[str, Array], name: str, index: int) -> Array:
-    weight = tensors[f"{name}.weight"]
-    column: Array = weight.reshape(len(weight), -1)[:, index].astype(np.float32)
-    if (scales := tensors.get(f"{name}.scales")) is not None:
-        column = (column - INT8_ZERO) * scales[:, index // INT8_BLOCK]
-    return column

@@ -1,16 +1,26 @@
-"""The CPU provider."""
+"""The CPU: our own kernels where a layer has a formula, and onnxruntime's CPU provider for the rest."""
 
 import functools
+import logging
 import threading
 from collections.abc import Sequence
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnxruntime as ort
 
-from .device import Array, Rows, Step, open_session, session_options
+from .device import Array, Engine, Rows, Step, Weights, joined, open_session, session_options
+from .overflow import rows_at_risk
+from .pool import Pool
+
+if TYPE_CHECKING:
+    from .kernels.program import Kernels
+
+log = logging.getLogger("ffnserve")
 
 _OUTPUTS = ["y"]
+# Each thread that shares a graph's batch reads all its weights, so it needs this many tokens to be worth waking.
+_TOKENS_PER_THREAD = 8
 
 
 @functools.cache
@@ -22,31 +32,61 @@ def _share_one_arena() -> None:
 class Cpu:
     name = "cpu"
     tf32 = False
-    precisions: tuple[str, ...] = ("fp32", "fp16", "int8")
 
-    def __init__(self, threads: int) -> None:
-        _share_one_arena()
-        self._threads = threads
+    def __init__(self, threads: int, engine: Engine = "auto") -> None:
+        self._pool, self._engine = Pool(threads), engine
         self._turn = threading.Lock()
         # Larger batches are no faster, and keep small requests waiting.
         self.batch_tokens = max(256, 64 * threads)
 
-    def open(self, graph: Path, weights: str | None, heavy: bool) -> ort.InferenceSession:
-        return open_session(graph, weights, session_options(self._threads if heavy else 1), "CPUExecutionProvider")
+    @functools.cached_property
+    def kernels(self) -> "Kernels | None":
+        if self._engine == "onnxruntime":
+            return None
+        try:
+            from .kernels.program import Kernels
+
+            return Kernels(self, self._pool, self._turn)
+        except (ImportError, OSError, RuntimeError) as error:
+            log.warning("using onnxruntime, because the CPU kernels cannot be compiled here: %s", error)
+            return None
+
+    def open(self, graph: bytes, weights: Weights) -> ort.InferenceSession:
+        _share_one_arena()
+        return open_session(graph, weights, session_options(), "CPUExecutionProvider")
 
     def buffer(self, shape: tuple[int, ...]) -> Array:
         return np.empty(shape, np.float32)
 
     def run(self, steps: Sequence[Step], x: Rows, extras: dict[str, Array]) -> Array:
-        y = skip = x if not isinstance(x, list) else x[0] if len(x) == 1 else np.concatenate(x)
+        """A session has no threads of its own. The pool's threads each take some of the rows, or of the sequences."""
+        x = joined(x)
+        count = min(self._pool.helpers + 1, len(x), x.size // x.shape[-1] // _TOKENS_PER_THREAD)
         with self._turn:
-            for session, names in steps:
-                feeds = {"x": y}
-                for name in names:
-                    feeds[name] = skip if name == "skip" else extras[name]
-                # The public `run` repeats these checks in Python, which a one-token request pays for in full.
-                y = session._sess.run(_OUTPUTS, feeds, None)[0]
-        return y
+            # Edits count through the whole batch, so a batch with edits is not cut.
+            if count < 2 or "places" in extras:
+                return _run_steps(steps, x, extras)
+
+            def run_piece(number: int) -> Array:
+                rows = slice(number * len(x) // count, (number + 1) * len(x) // count)
+                return _run_steps(steps, x[rows], {name: extra[rows] for name, extra in extras.items()})
+
+            return np.concatenate(self._pool.map(run_piece, range(count)))
 
     def alive(self) -> bool:
         return True
+
+
+def _run_steps(steps: Sequence[Step], x: Array, extras: dict[str, Array]) -> Array:
+    y, refused = x, []
+    for session, names, is_linear in steps:
+        if (at_risk := rows_at_risk(y, is_linear)) is not None:
+            refused.append(at_risk)
+        feeds = {"x": y}
+        for name in names:
+            feeds[name] = x if name == "skip" else extras[name]
+        # The public `run` repeats these checks in Python, which a one-token request pays for in full.
+        y = session._sess.run(_OUTPUTS, feeds, None)[0]
+    for rows in refused:
+        y[rows] = np.nan
+    return y

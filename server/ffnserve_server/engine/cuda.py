@@ -6,7 +6,6 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 from onnxruntime.datasets import get_example
@@ -14,25 +13,16 @@ from onnxruntime.datasets import get_example
 from ..errors import LoadError
 from ..format.manifest import SHAPE_NODE
 from .cuda_memory import CudaMemory
-from .device import Array, Rows, Step, open_session, session_options
+from .device import ONNX_TYPES, Array, Rows, Step, Weights, open_session, session_options
 
 _PROVIDER = "CUDAExecutionProvider"
-# ONNX's numbers for the types that enter or leave a stage.
-_DTYPES = {
-    1: np.dtype("float32"),
-    7: np.dtype("int64"),
-    9: np.dtype("bool"),
-    10: np.dtype("float16"),
-    16: np.dtype(ml_dtypes.bfloat16),
-}
-_ONNX_TYPES = {dtype: number for number, dtype in _DTYPES.items()}
+_DTYPES = {number: dtype for dtype, number in ONNX_TYPES.items()}
 # Pieces of this size cross the bus one by one. Smaller ones are joined on the host first, to save calls.
 _OWN_COPY_BYTES = 1 << 17
 
 
 class Cuda:
     batch_tokens = 8192
-    precisions: tuple[str, ...] = ("fp32", "fp16", "bf16", "int8")
 
     def __init__(self, index: int, tf32: bool, max_bytes: int | None) -> None:
         self.name, self.tf32, self._index = f"cuda:{index}", tf32, index
@@ -46,13 +36,14 @@ class Cuda:
             self._memory = CudaMemory(index)
             memory = ort.OrtMemoryInfo("Cuda", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, index, ort.OrtMemType.DEFAULT)
             arena = ort.OrtArenaCfg({"max_mem": max_bytes} if max_bytes else {})
-            self.open(Path(get_example("sigmoid.onnx")), None, False).run(None, {"x": np.zeros((3, 4, 5), "float32")})
+            example = Path(get_example("sigmoid.onnx")).read_bytes()
+            self.open(example, {}).run(None, {"x": np.zeros((3, 4, 5), "float32")})
             ort.create_and_register_allocator_v2(_PROVIDER, memory, {}, arena)
         except Exception as error:  # onnxruntime's exceptions share no other base.
             raise LoadError(f"CUDA device {index} does not work: {error}") from error
 
-    def open(self, graph: Path, weights: str | None, heavy: bool) -> ort.InferenceSession:
-        options = session_options(threads=1)
+    def open(self, graph: bytes, weights: Weights) -> ort.InferenceSession:
+        options = session_options()
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         provider = (_PROVIDER, {"device_id": self._index, "use_tf32": int(self.tf32)})
         session = open_session(graph, weights, options, provider)
@@ -78,7 +69,7 @@ class Cuda:
             for name in {name for step in steps for name in step.extras} - {"skip"}:
                 inputs[name] = self._upload(name, [extras[name]])
             y = None
-            for session, names in steps:
+            for session, names, _ in steps:
                 binding = session.io_binding()
                 for name in names if y is not None else ("x", *names):
                     binding.bind_input(name, "cuda", self._index, *inputs[name])
@@ -99,4 +90,4 @@ class Cuda:
         shape = (sum(map(len, pieces)), *first.shape[1:])
         if len(pieces) > 1 and sum(piece.nbytes for piece in pieces) < len(pieces) * _OWN_COPY_BYTES:
             pieces = [np.concatenate(pieces, out=self._memory.pinned(shape, first.dtype))]
-        return _ONNX_TYPES[first.dtype], shape, self._memory.upload(slot, pieces)
+        return ONNX_TYPES[first.dtype], shape, self._memory.upload(slot, pieces)

@@ -2,34 +2,41 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
+import ml_dtypes
 import numpy as np
 import onnxruntime as ort
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from ..format.matrix import Array as Array
+
+Engine = Literal["auto", "onnxruntime"]
 # A batch, whole or as pieces to be joined along their first axis.
 Rows = Array | list[Array]
+Weights = Mapping[str, Array]
+# These are ONNX's numbers for the types that a stage takes, gives or has weights in.
+ONNX_TYPES: dict[np.dtype[Any], int] = {
+    np.dtype(dtype): number
+    for dtype, number in (("f4", 1), ("u1", 2), ("i8", 7), ("bool", 9), ("f2", 10), (ml_dtypes.bfloat16, 16))
+}
 
 
 class Step(NamedTuple):
     """One loaded stage."""
 
     session: ort.InferenceSession
-    extras: tuple[str, ...]  # its inputs beside `x`
+    extras: tuple[str, ...]  # These are its inputs beside `x`.
+    is_linear: bool  # It has no norm or activation, which could hide an overflow.
 
 
 class Device(Protocol):
     name: str
     tf32: bool
     batch_tokens: int  # the default token budget
-    precisions: tuple[str, ...]
 
-    def open(self, graph: Path, weights: str | None, heavy: bool) -> ort.InferenceSession:
-        """`weights` is a file beside the graph. `heavy` is false if there is too little arithmetic for threads."""
+    def open(self, graph: bytes, weights: Weights) -> ort.InferenceSession: ...
 
     def buffer(self, shape: tuple[int, ...]) -> Array:
         """An uninitialised float32 array in the memory that this device reads fastest."""
@@ -41,24 +48,33 @@ class Device(Protocol):
         """Whether it can still compute, after a run has failed."""
 
 
-def session_options(threads: int) -> ort.SessionOptions:
+def joined(x: Rows) -> Array:
+    if isinstance(x, list):
+        return x[0] if len(x) == 1 else np.concatenate(x)
+    return x
+
+
+def session_options() -> ort.SessionOptions:
     options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
+    # With more, each session would start a pool of its own. onnxruntime's global pool spins when it is idle.
+    options.intra_op_num_threads = 1
     options.log_severity_level = 4  # Failures arrive as exceptions too.
     # A memory pattern is kept for every input shape ever seen, and an arena for each session keeps its own peak.
     options.enable_mem_pattern = False
     options.add_session_config_entry("session.use_env_allocators", "1")
-    # Each session has its own pool, and only one session runs at a time: the rest must sleep.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Weights that are stored narrower than they are used must be widened once at load, however large they are.
+    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", "0")
     return options
 
 
-def open_session(graph: Path, weights: str | None, options: ort.SessionOptions, provider: Any) -> ort.InferenceSession:
-    # Left to itself, onnxruntime keeps weight files mapped, and copying a model over its folder kills the process.
-    # It cannot take a copy of 2 GB or more.
-    if weights and graph.with_name(weights).stat().st_size < 1 << 31:
-        content = np.memmap(graph.with_name(weights), mode="r")
-        options.add_external_initializers_from_files_in_memory([weights], [content], [len(content)])
+def open_session(graph: bytes, weights: Weights, options: ort.SessionOptions, provider: Any) -> ort.InferenceSession:
+    """The session copies its weights, and is given no folder: onnxruntime would keep the files there mapped."""
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
+    values = [
+        ort.OrtValue.ortvalue_from_numpy_with_onnx_type(tensor, ONNX_TYPES[tensor.dtype]) for tensor in weights.values()
+    ]
+    if values:
+        options.add_external_initializers(list(weights), values)
     return ort.InferenceSession(graph, options, [provider], enable_fallback=0)
 
 

@@ -1,19 +1,19 @@
-"""A layer's stages, each loaded once, and the programs that are chains of them."""
+"""A layer that is loaded on a device, with a program for each thing that a request may ask of it."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ..errors import LoadError
+from ..format.files import read_array, read_checked, read_tensors
 from ..format.manifest import Kind, Layer, Part
-from .device import Array, Device, Step
+from .cpu import Cpu
+from .device import Array, Device
+from .graphs import Graphs
 from .heap import release_free_pages
-from .program import SessionChain
-
-# The relative error of a row that rounding can explain. Anything more is a fault.
-TOLERANCES = {"fp32": 1e-5, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1}
-_HEAVY = ("up", "down", "whole")
+from .neurons import NeuronWeights
+from .program import Program
 
 
 def row_errors(actual: Array, expected: Array) -> Array:
@@ -32,54 +32,82 @@ class NeuronUse(NamedTuple):
     reads: bool
 
 
+class Implementation(Protocol):
+    """A layer as our own kernels, or as onnxruntime's sessions."""
+
+    engine: str
+
+    def program(self, part: Part, edits: bool = False, reads: bool = False) -> Program: ...
+
+    def neuron_weights(self) -> NeuronWeights: ...
+
+
 class LoadedLayer:
     def __init__(self, device: Device, folder: Path, spec: Layer, kind: Kind) -> None:
         self.spec, self._folder = spec, folder
-        steps = {name: self._open_stage(device, name) for name in spec.stages}
+        try:
+            implementation = _implement(device, folder, spec, kind)
+            self.programs = {part: implementation.program(part) for part in spec.parts}
+            self.neuron_programs = {
+                NeuronUse(part, edits, reads): implementation.program(part, edits, reads)
+                for part in (spec.parts if spec.d_hidden else ())
+                for edits, reads in ((True, False), (False, True), (True, True))
+            }
+        except LoadError:
+            raise
+        except ValueError as error:
+            raise LoadError(f"layer {spec.name} does not match its manifest: {error}") from error
+        self.engine, self.neuron_weights = implementation.engine, implementation.neuron_weights
         release_free_pages()
 
-        # Programs share the sessions, and so the weights.
-        def chain(names: list[str], d_hidden: int = 0) -> SessionChain:
-            return SessionChain(device, [steps[name] for name in names], kind, spec.d_in, spec.d_out, d_hidden)
-
-        self.programs = {part: chain(names) for part, names in spec.parts.items()}
-        self.neuron_programs: dict[NeuronUse, SessionChain] = {}
-        if spec.d_hidden:
-            for part, names in spec.parts.items():
-                hidden = names.index("up") + 1
-                before, after = names[:hidden], names[hidden:]
-                self.neuron_programs |= {
-                    NeuronUse(part, edits=True, reads=False): chain([*before, "edit", *after], spec.d_hidden),
-                    NeuronUse(part, edits=False, reads=True): chain([*before, "read"], spec.d_hidden),
-                    NeuronUse(part, edits=True, reads=True): chain([*before, "edit", "read"], spec.d_hidden),
-                }
-
-    def _open_stage(self, device: Device, name: str) -> Step:
-        stage = self.spec.stages[name]
-        try:
-            session = device.open(self._folder / stage.graph, stage.weights, heavy=name in _HEAVY)
-        except Exception as error:  # onnxruntime's exceptions share no other base.
-            raise LoadError(f"layer {self.spec.name} does not load on {device.name}: {error}") from error
-        return Step(session, tuple(graph_input.name for graph_input in session.get_inputs() if graph_input.name != "x"))
-
     def replay(self, tolerance: float) -> None:
-        """Checks this device against PyTorch's stored answers. That also warms every stage."""
-        x = np.load(self._folder / self.spec.reference.input).astype(np.float32)
+        """Checks every program against PyTorch's stored answers, on this device. That also warms them."""
+        x = read_array(self._folder, self.spec.reference.input).astype(np.float32)
+        if x.shape[-1] != self.spec.d_in:
+            raise LoadError(
+                f"layer {self.spec.name} takes a width of {x.shape[-1]}, not its manifest's {self.spec.d_in}"
+            )
+        no_edits: dict[str, Array] = {"places": np.zeros(0, np.int64), "values": np.zeros(0, np.float32)}
         for part, program in self.programs.items():
-            expected = np.load(self._folder / self.spec.reference.outputs[part])
-            error = row_errors(program.run(x).reshape(-1, program.d_out)[-len(expected) :], expected).max()
-            if error > tolerance:
-                raise LoadError(
-                    f"layer {self.spec.name} ({part}) differs from PyTorch's stored answers by {error:.1e} "
-                    f"on {program.device.name}; at most {tolerance:.0e} is allowed"
-                )
+            expected = read_array(self._folder, self.spec.reference.outputs[part])
+            self._compare(part, program, program.run(x), expected, tolerance)
+            if self.spec.d_hidden:
+                editor = self.neuron_programs[NeuronUse(part, edits=True, reads=False)]
+                self._compare(part, program, editor.run(x, **no_edits), expected, tolerance)
         if self.spec.d_hidden:
-            self._check_neuron_stages(x[:1])
+            self._check_neurons()
 
-    def _check_neuron_stages(self, x: Array) -> None:
-        """A neuron that is set far above the rest must be read as the largest."""
-        place, value = np.array([(self.spec.d_hidden or 0) - 1]), np.array([-(2.0**15)], np.float32)
+    def _compare(self, part: Part, program: Program, y: Array, expected: Array, tolerance: float) -> None:
+        name, d_out = self.spec.name, self.spec.d_out
+        if y.shape[-1] != d_out or y.dtype != np.float32:
+            raise LoadError(f"layer {name} gives {y.shape[-1]} {y.dtype} values, not its manifest's {d_out} in float32")
+        error = row_errors(y.reshape(-1, d_out)[-len(expected) :], expected).max()
+        if error > tolerance:
+            raise LoadError(
+                f"layer {name} ({part}) differs from PyTorch's stored answers by {error:.1e} "
+                f"on {program.device.name}; at most {tolerance:.0e} is allowed"
+            )
+
+    def _check_neurons(self) -> None:
+        """The last neuron of each of two rows is set far above the rest, and must be read as the largest."""
+        d_hidden, value = self.spec.d_hidden or 0, -(2.0**15)
+        edits = {"places": np.array([1, 2]) * d_hidden - 1, "values": np.full(2, value, np.float32)}
         program = self.neuron_programs[NeuronUse("mlp", edits=True, reads=True)]
-        found = program.run(x * 0, places=place, values=value, chosen=np.array([[-1]]))
-        if found.tolist() != [[[place[0], value[0]]]]:
-            raise LoadError(f"layer {self.spec.name} does not read back an edit to one of its neurons")
+        try:
+            found = program.run(np.zeros((2, self.spec.d_in), np.float32), chosen=np.full((2, 1), -1), **edits).tolist()
+        except Exception:  # onnxruntime's exceptions share no other base.
+            found = None
+        if found != [[[d_hidden - 1, value]]] * 2:
+            raise LoadError(f"layer {self.spec.name} does not read back an edit to the last of its {d_hidden} neurons")
+
+
+def _implement(device: Device, folder: Path, spec: Layer, kind: Kind) -> Implementation:
+    if not (spec.formula and isinstance(device, Cpu) and device.kernels):
+        return Graphs(device, folder, spec, kind)
+    from .kernels.feed_forward import FeedForwardKernels  # LLVM is loaded only if it is needed.
+
+    tensors: dict[str, Array] = {}
+    for stage in spec.stages.values():
+        read_checked(folder, stage.graph)  # A folder that is damaged anywhere is refused by every engine.
+        tensors |= read_tensors(folder, stage.weights)
+    return FeedForwardKernels(device.kernels, spec, spec.formula, tensors)

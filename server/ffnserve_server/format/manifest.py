@@ -1,6 +1,5 @@
 """The model folder's format. Every released version of it must keep opening: see docs/format.md."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,19 +8,18 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_validator
 
 from ..errors import LoadError
+from .formula import Formula
+from .weight_formats import Precision
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 FILE_PATTERN = r"^[0-9a-f]{32}\.(onnx|safetensors|npy|json)$"
 # Graph nodes whose names start so only work out shapes, and may stay on the CPU.
 SHAPE_NODE = "shape/"
-# An int8 weight is (byte - INT8_ZERO) times a scale, which INT8_BLOCK neighbours in a row share.
-INT8_BLOCK, INT8_ZERO = 32, 128
 
 File = Annotated[str, Field(pattern=FILE_PATTERN)]
 Kind = Literal["position_wise", "sequence"]
 Part = Literal["block", "mlp"]
-Precision = Literal["fp32", "fp16", "bf16", "int8"]
 
 
 class Stage(BaseModel):
@@ -29,6 +27,10 @@ class Stage(BaseModel):
 
     graph: File
     weights: File | None = None
+    cpu_graph: File | None = None  # The CPU provider cannot compute in bf16, so it runs this in place of such a graph.
+
+    def graph_for(self, device: str) -> str:
+        return (self.cpu_graph if device == "cpu" else None) or self.graph
 
 
 class Reference(BaseModel):
@@ -47,9 +49,17 @@ class Layer(BaseModel):
     parts: dict[Part, list[str]]
     reference: Reference
     promotes: File | None = None  # [d_hidden, count] pairs of a token's id and its score
+    formula: Formula | None = None  # Only our own layers have one.
+    storage: Precision | None = None  # This is the widest format of its matrices. In format 1 it is the precision.
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
+        if "block" not in self.parts:
+            raise ValueError("it has no part block")
+        if self.d_hidden and "mlp" not in self.parts:
+            raise ValueError("it has a hidden layer, but no part mlp")
+        if self.formula and not self.d_hidden:
+            raise ValueError("it has a formula, but no hidden layer")
         for part, stages in self.parts.items():
             if not stages or not set(stages) <= set(self.stages) or part not in self.reference.outputs:
                 raise ValueError(f"part {part} lacks a stage or its reference")
@@ -58,7 +68,7 @@ class Layer(BaseModel):
         return self
 
     def files(self) -> set[str]:
-        names = [name for stage in self.stages.values() for name in (stage.graph, stage.weights)]
+        names = [name for stage in self.stages.values() for name in (stage.graph, stage.cpu_graph, stage.weights)]
         return set(filter(None, [*names, self.promotes, self.reference.input, *self.reference.outputs.values()]))
 
 
@@ -87,6 +97,19 @@ class Manifest(BaseModel):
     centred_inputs: bool | None = None
     layers: list[Layer] = Field(min_length=1)
 
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len({layer.name for layer in self.layers}) < len(self.layers):
+            raise ValueError("two layers have the same name")
+        if self.directions is not None and any(layer.d_in != len(self.directions) for layer in self.layers):
+            raise ValueError("it does not have one direction for each channel")
+        if self.kind == "sequence":
+            if self.max_length is None or self.min_length > self.max_length:
+                raise ValueError("a sequence model needs a max_length of at least its min_length")
+            if any(layer.d_hidden for layer in self.layers):
+                raise ValueError("the layers of a sequence model have no single hidden layer")
+        return self
+
     def files(self, layers: Sequence[Layer] = ()) -> set[str]:
         """Those of the whole model, or those that `layers` need."""
         return set(filter(None, [self.vocabulary])).union(*(layer.files() for layer in layers or self.layers))
@@ -99,16 +122,11 @@ def read_manifest(folder: Path) -> Manifest:
             return Manifest.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
-        raise LoadError(f"{MANIFEST} is not valid at {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+        place = f" at {'.'.join(map(str, first['loc']))}" if first["loc"] else ""
+        raise LoadError(f"{MANIFEST} is not valid{place}: {first['msg']}") from error
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise LoadError(f"{MANIFEST} cannot be read: {type(error).__name__}: {error}") from error
     raise LoadError(
         f"it has format version {fields['format_version']}, and this release reads up to {FORMAT_VERSION}; "
         "upgrade ffnserve"
     )
-
-
-def content_name(path: Path) -> str:
-    """The name that this file has in a model folder."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32] + path.suffix

@@ -1,4 +1,4 @@
-"""Maps a safetensors file. The library of that name would copy each tensor whole, and its NumPy side has no bf16."""
+"""Views a safetensors file. The library of that name would copy each tensor whole, and its NumPy side has no bf16."""
 
 import json
 from pathlib import Path
@@ -15,8 +15,11 @@ _MAX_HEADER_BYTES = 1 << 24
 
 
 def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
+    return view_tensors(np.memmap(path, mode="r") if path.stat().st_size else np.zeros(0, np.uint8))
+
+
+def view_tensors(content: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
     try:
-        content = np.memmap(path, mode="r")
         start = 8 + int.from_bytes(content[:8].tobytes(), "little")
         return {
             name: np.ndarray(entry["shape"], TYPES[entry["dtype"]], content, start + entry["data_offsets"][0])

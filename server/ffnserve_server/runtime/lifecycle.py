@@ -30,7 +30,7 @@ async def load(
     settings = service.settings
     threads = settings.threads or available_threads()
     device = await _in_background(
-        lambda: open_device(settings.device, threads, settings.tf32, settings.max_device_bytes)
+        lambda: open_device(settings.device, threads, settings.tf32, settings.max_device_bytes, settings.engine)
     )
     sources = await _in_background(lambda: resolve(settings))
     repository = Repository(sources, lambda folder: Model(folder, device, selections.get(folder, settings.layers)))

@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field
 from ...core.model import Model
 from ...core.service import Service
 from ...engine import LoadedLayer
-from ...format.manifest import Kind, MeasuredError, Part, Precision
+from ...format.manifest import Kind, MeasuredError, Part
+from ...format.weight_formats import Precision
 
 
 class Error(BaseModel):
@@ -31,6 +32,7 @@ class LayerInfo(BaseModel):
     d_out: int
     d_hidden: int | None
     parts: list[Part]
+    storage: Precision = Field(description="The format of its matrices on disk, and in memory on the CPU kernels")
 
 
 class ModelInfo(BaseModel):
@@ -38,6 +40,7 @@ class ModelInfo(BaseModel):
     kind: Kind
     precision: Precision
     device: str = Field(description="The one really in use")
+    engine: str = Field(description="What computes it: `kernels`, which are our own for the CPU, or `onnxruntime`")
     tf32: bool
     fingerprint: str
     source: str
@@ -58,10 +61,15 @@ class ModelInfo(BaseModel):
             **model.manifest.model_dump(include=set(cls.model_fields) - {"layers"}),
             name=name,
             device=model.device.name,
+            engine=model.engine,
             tf32=model.device.tf32,
             limits=Limits(**service.settings.model_dump() | limits),
             layers=[
-                LayerInfo(**layer.spec.model_dump(exclude={"parts"}), parts=list(layer.programs))
+                LayerInfo(
+                    **layer.spec.model_dump(include={"name", "d_in", "d_out", "d_hidden"}),
+                    parts=list(layer.programs),
+                    storage=layer.spec.storage or model.manifest.precision,
+                )
                 for layer in layers or model.layers.values()
             ],
         )

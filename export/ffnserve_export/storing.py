@@ -1,0 +1,99 @@
+"""Writes a traced graph and its weights. A matrix is stored in the narrowest form that loses nothing."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import onnx
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ffnserve_server.format.files import name_for
+from ffnserve_server.format.manifest import Stage
+from ffnserve_server.format.weight_formats import FORMATS, FP32, WeightFormat
+
+from .folder import Folder
+
+TORCH_TYPES: dict[str, torch.dtype] = {name: getattr(torch, row.dtype.name) for name, row in FORMATS.items()}
+_ONNX_TYPES = {"F16": onnx.TensorProto.FLOAT16, "BF16": onnx.TensorProto.BFLOAT16}
+
+
+class Traced(NamedTuple):
+    """A graph that takes its weights as inputs, and those weights."""
+
+    graph: bytes
+    tensors: dict[str, Tensor]
+
+    def narrowed(self) -> "Traced":
+        return Traced(self.graph, {name: _narrowest(tensor) for name, tensor in self.tensors.items()})
+
+    def store(self, folder: Folder) -> Stage:
+        weights, header = None, b""
+        if self.tensors:
+            weights = folder.add(".safetensors", lambda path: safetensors.torch.save_file(self.tensors, path))
+            with (folder.path / weights).open("rb") as file:
+                header = file.read(int.from_bytes(file.read(8), "little"))
+        graph = _pointed_at(self.graph, weights, header)
+        return Stage(graph=folder.add(".onnx", lambda path: path.write_bytes(graph)), weights=weights)
+
+    def name(self) -> str:
+        """The name that `store` would give the graph. It covers the weights too, since the graph names their file."""
+        if not self.tensors:
+            return name_for(_pointed_at(self.graph, None, b""), ".onnx")
+        content = safetensors.torch.save(self.tensors)
+        header = content[8 : 8 + int.from_bytes(content[:8], "little")]
+        return name_for(_pointed_at(self.graph, name_for(content, ".safetensors"), header), ".onnx")
+
+
+def widest_format(stages: Iterable[Traced], precision: WeightFormat) -> WeightFormat:
+    """How the matrices of these stages are stored. At a lower precision, the ones that were rounded are what counts."""
+    if precision is not FP32:
+        return precision
+    types = {tensor.dtype for stage in stages for tensor in stage.tensors.values() if tensor.ndim > 1}
+    return max(
+        (row for row in FORMATS.values() if TORCH_TYPES[row.name] in types), key=lambda row: row.bits, default=FP32
+    )
+
+
+def widen_weight(graph: onnx.GraphProto, name: str) -> None:
+    """Makes the graph read this weight through a cast to fp32. The weight keeps the name that it has in its file."""
+    _rename_uses(graph, name, f"{name}/fp32")
+    graph.node.insert(0, onnx.helper.make_node("Cast", [name], [f"{name}/fp32"], to=onnx.TensorProto.FLOAT))
+
+
+def _rename_uses(graph: onnx.GraphProto, old: str, new: str) -> None:
+    for node in graph.node:
+        node.input[:] = [new if name == old else name for name in node.input]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):  # The branches of an If may use the weight too.
+                _rename_uses(attribute.g, old, new)
+
+
+def _narrowest(tensor: Tensor) -> Tensor:
+    if tensor.dtype == torch.float32 and tensor.ndim > 1:
+        for dtype in (torch.bfloat16, torch.float16):
+            if (narrow := tensor.to(dtype)).float().equal(tensor):
+                return narrow
+    return tensor
+
+
+def _pointed_at(serialised: bytes, weights: str | None, header: bytes) -> bytes:
+    """Turns each weight from an input into a reference to its bytes in a safetensors file with this header."""
+    model = onnx.load_from_string(serialised)
+    graph = model.graph
+    entries: dict[str, Any] = json.loads(header or b"{}")
+    for graph_input in [graph_input for graph_input in graph.input if graph_input.name in entries]:
+        name, used_type = graph_input.name, graph_input.type.tensor_type.elem_type
+        entry = entries[name]
+        stored_type = _ONNX_TYPES.get(entry["dtype"], used_type)
+        if stored_type != used_type:  # onnxruntime does this cast once, at load.
+            widen_weight(graph, name)
+        tensor = graph.initializer.add(
+            name=name, data_type=stored_type, dims=entry["shape"], data_location=onnx.TensorProto.EXTERNAL
+        )
+        start, stop = entry["data_offsets"]
+        for key, value in (("location", weights), ("offset", 8 + len(header) + start), ("length", stop - start)):
+            tensor.external_data.add(key=key, value=str(value))
+        graph.input.remove(graph_input)
+    return bytes(model.SerializeToString())
