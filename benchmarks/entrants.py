@@ -58,11 +58,21 @@ class Entrant(NamedTuple):
     paths: tuple[str, str]  # for bytes, and for JSON
     write: Callable = write_plain
     read: Callable = read_plain
+    layer_path: str | None = None
+
+    def request(self, x, as_json, layer=None):
+        """The body, the headers and the path."""
+        if layer is None:
+            return *self.write(x, as_json), self.paths[as_json]
+        if self.layer_path:
+            return *self.write(x, as_json), self.layer_path.format(layer)
+        return self.request(np.pad(x, ((0, 0), (0, 1)), constant_values=layer), as_json)
 
 
 def ffnserve(venv, folder, port, setting):
     command = [*FFNSERVE, "serve", folder / "block", "--device", "cpu", "--port", port]
-    return Entrant(command, {}, ("/v1/models/block/transform",) * 2)
+    layer_path = "/v1/models/block/layers/{}/transform?part=mlp"
+    return Entrant(command, {}, ("/v1/models/block/transform",) * 2, layer_path=layer_path)
 
 
 def fastapi(venv, folder, port, setting):
@@ -77,7 +87,7 @@ def mosec(venv, folder, port, requests):
     return Entrant(command, {"REQUESTS": str(requests)}, ("/inference",) * 2)
 
 
-def triton(venv, folder, port, width):
+def triton(venv, folder, port, widths):
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     packages = venv / f"lib/python{python}/site-packages"
     root, model = packages / "pytriton/tritonserver", folder / "triton/block"
@@ -86,7 +96,7 @@ def triton(venv, folder, port, width):
     shutil.copy(root / f"python_backend_stubs/{python}/triton_python_backend_stub", root / "backends/python")
     tensors = [
         f'{side} {{name: "{name}" data_type: TYPE_FP32 dims: {width}}}'
-        for side, name in (("input", "x"), ("output", "y"))
+        for side, name, width in zip(("input", "output"), "xy", widths, strict=True)
     ]
     settings = ['backend: "python"', "max_batch_size: 256", "dynamic_batching {}", "instance_group {kind: KIND_CPU}"]
     (model / "config.pbtxt").write_text("\n".join(settings + tensors))
@@ -100,7 +110,7 @@ def triton(venv, folder, port, width):
     return Entrant(command, env, ("/v2/models/block/infer",) * 2, write_v2, read_v2)
 
 
-def settings(width):
+def settings(widths):
     """(name, how it starts, a setting to try). Each server is judged by its best setting for each workload."""
     batches = [("mosec", mosec, requests) for requests in (1, 8, 64)]
-    return [("ffnserve", ffnserve, None), *batches, ("Triton", triton, width), ("FastAPI", fastapi, None)]
+    return [("ffnserve", ffnserve, None), *batches, ("Triton", triton, widths), ("FastAPI", fastapi, None)]

@@ -95,12 +95,16 @@ def ffnserve(*arguments, core=None):
 
 
 def wrk(url, requests, connections, seconds, core=1):
-    """Sends each (body, headers) in turn, in a closed loop. Gives requests a second, and p50 and p99 in ms."""
+    """Sends each (body, headers) in turn, in a closed loop, and gives requests a second, and p50 and p99 in ms.
+
+    A request may have a third item, which is its own path in place of the URL's.
+    """
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, str(number)) for number in range(len(requests))]
-        for file, (body, headers) in zip(files, requests, strict=True):
+        for file, (body, headers, *own) in zip(files, requests, strict=True):
+            path = own[0] if own else f"/{url.split('/', 3)[3]}"
             lines = {"Host": "localhost", "Content-Length": len(body), **headers}.items()
-            head = f"POST /{url.split('/', 3)[3]} HTTP/1.1\r\n" + "".join(f"{k}: {v}\r\n" for k, v in lines) + "\r\n"
+            head = f"POST {path} HTTP/1.1\r\n" + "".join(f"{k}: {v}\r\n" for k, v in lines) + "\r\n"
             file.write_bytes(head.encode() + body)
         options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s", "-s", HERE / "replay.lua"]
         printed = subprocess.check_output(pinned(["wrk", *options, url, "--", *files], core), text=True)

@@ -8,24 +8,40 @@ import tempfile
 import warnings
 from collections import defaultdict
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import mean, median
 from typing import NamedTuple
 
 import entrants
+import onnx.parser
 import torch
 from harness import RESULTS, free_port, isolate, row_errors, rows, running, table, wrk
 from matplotlib.figure import Figure
+from transformers import AutoModel
 
 from ffnserve_export import export
+from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models import FeedForward
+from ffnserve_models.files import Files
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SWIGLU = """<ir_version: 10, opset_import: ["" : 20]>
+mlp (float[tokens, {width}] x) => (float[tokens, {width}] y) {{
+    gated = MatMul(x, gate)
+    open = Sigmoid(gated)
+    activation = Mul(gated, open)
+    values = MatMul(x, up)
+    hidden = Mul(activation, values)
+    y = MatMul(hidden, down)
+}}"""
 
 
 class Workload(NamedTuple):
     lengths: list[int]
     connections: int
     as_json: bool = False
-    thin: bool = False  # With 16 neurons there is almost no arithmetic, as on a GPU.
+    model: str = "usual"
 
 
 WORKLOADS = {
@@ -34,36 +50,58 @@ WORKLOADS = {
     "ragged": Workload([1, 3, 7, 12, 20, 33, 64, 116], 16),
     "sequence": Workload([128], 8),
     "json": Workload([16], 16, as_json=True),
-    "wire": Workload([256], 8, thin=True),
+    "wire": Workload([256], 8, model="thin"),
+    "layers": Workload([1], 1, model="real"),
 }
 FIGURES = {"rate": "Tokens a second", "p50": "p50 latency, ms", "p99": "p99 latency, ms", "memory": "Memory, MB"}
 
 
-def start_all(stack, block, options):
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+def random_block(folder, width, d_ff):
+    """Writes what ffnserve and the peers will serve, and gives the module that says what is right."""
+    torch.manual_seed(0)
+    block = FeedForward(width, d_ff).eval()
     export(block, folder / "block")
     names = {"input_names": ["x"], "output_names": ["y"], "dynamic_shapes": ({0: "tokens"},)}
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(block, (torch.zeros(2, block.d_model),), folder / "block.onnx", verbose=False, **names)
-    for name, describe, setting in entrants.settings(block.d_model):
+        torch.onnx.export(block, (torch.zeros(2, width),), folder / "0.onnx", verbose=False, **names)
+    return width, [block]
+
+
+def real_layers(folder):
+    """Likewise for SmolLM2's MLPs. The peers get fp32 weights, since onnxruntime cannot multiply by bf16 ones."""
+    export_checkpoint(Files(SMOL), folder / "block")
+    mlps = [layer.mlp for layer in AutoModel.from_pretrained(SMOL, dtype=torch.float32).layers]
+    for number, mlp in enumerate(mlps):
+        model = onnx.parser.parse_model(SWIGLU.format(width=mlp.hidden_size))
+        for name in ("gate", "up", "down"):
+            weight = getattr(mlp, f"{name}_proj").weight.detach().numpy()
+            model.graph.initializer.append(onnx.numpy_helper.from_array(weight.T, name))
+        onnx.save(model, folder / f"{number}.onnx")
+    return mlps[0].hidden_size, mlps
+
+
+def start_all(stack, folder, widths, options):
+    for name, describe, setting in entrants.settings(widths):
         port = free_port()
         entrant = describe(options.venvs / name, folder, port, setting)
-        env = entrant.env | {"BLOCK": str(folder / "block.onnx")}
+        env = entrant.env | {"BLOCKS": str(folder)}
         yield (name, setting), entrant, stack.enter_context(running(entrant.command, port, 0, env))
 
 
-def race(block, name, servers, options):
+def race(width, modules, name, servers, options):
     """{(server, setting): each round's figures}. Servers take turns, so that the machine's drift falls on all."""
     lengths, connections, as_json, _ = WORKLOADS[name]
-    inputs, runs = [rows(length, block.d_model) for length in lengths], defaultdict(list)
+    layers = range(len(modules)) if len(modules) > 1 else [None]
+    inputs, runs = [(rows(length, width), layer) for layer in layers for length in lengths], defaultdict(list)
     for key, entrant, server in servers:
-        for x in inputs:
-            y = entrant.read(*server.ask(entrant.paths[as_json], *entrant.write(x, as_json)), as_json)
-            assert row_errors(y, block(torch.tensor(x)).detach().numpy()).max() < 1e-5, f"{key} is wrong"
+        for x, layer in inputs:
+            body, headers, path = entrant.request(x, as_json, layer)
+            y = entrant.read(*server.ask(path, body, headers), as_json)
+            assert row_errors(y, modules[layer or 0](torch.tensor(x)).detach().numpy()).max() < 1e-5, f"{key} is wrong"
     for seconds in [1] + [options.seconds] * options.rounds:
         for key, entrant, server in servers:
-            requests = [entrant.write(x, as_json) for x in inputs]
-            figures = wrk(server.url + entrant.paths[as_json], requests, connections, seconds)
+            requests = [entrant.request(x, as_json, layer) for x, layer in inputs]
+            figures = wrk(server.url, requests, connections, seconds)
             runs[key].append(figures | {"rate": figures["rate"] * mean(lengths), "memory": server.megabytes()})
     best = {}
     for (server, _), (_warm_up, *rounds) in runs.items():
@@ -113,11 +151,16 @@ if __name__ == "__main__":
     entrants.install(options.venvs)
     isolate()
     results = {}
-    for thin in (False, True):
-        if chosen := [name for name in options.workloads if WORKLOADS[name].thin == thin]:
-            torch.manual_seed(0)
-            block = FeedForward(options.width, 16 if thin else 4 * options.width).eval()
+    makers = {
+        "usual": partial(random_block, width=options.width, d_ff=4 * options.width),
+        "thin": partial(random_block, width=options.width, d_ff=16),  # There is almost no arithmetic, as on a GPU.
+        "real": real_layers,
+    }
+    for model, make in makers.items():
+        if chosen := [name for name in options.workloads if WORKLOADS[name].model == model]:
             with ExitStack() as stack:
-                servers = list(start_all(stack, block, options))
-                results |= {name: race(block, name, servers, options) for name in chosen}
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                width, modules = make(folder)
+                servers = list(start_all(stack, folder, (width + (len(modules) > 1), width), options))
+                results |= {name: race(width, modules, name, servers, options) for name in chosen}
     report(results)
