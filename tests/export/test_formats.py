@@ -1,15 +1,22 @@
 """Folders that earlier releases wrote still open. Never export them again: a new format gets a folder of its own."""
 
+import copy
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from ffnserve import Client
+from ffnserve import Client, sources
+from ffnserve_export import export
+from ffnserve_export.exporter import export_checkpoint
+from ffnserve_models.files import Files
+from ffnserve_server.format.manifest import FORMAT_VERSION, MANIFEST, read_manifest
 from ffnserve_server.format.weight_formats import FORMATS
 from tests.support import hosted, row_error
 
 FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_2 = FORMAT_1.with_name("format_2")
 PRECISIONS = {"block": "fp32", "amlp": "fp32", "own": "fp32", "half": "fp16", "int8": "int8"}
 
 
@@ -29,6 +36,41 @@ def answers():
 @pytest.mark.parametrize("name", PRECISIONS)
 def test_format_1_gives_what_pytorch_gave(client, answers, name):
     assert row_error(client.transform(name, answers["x"]), answers[name]) < FORMATS[PRECISIONS[name]].tolerance
+
+
+def test_format_1_runs_on_onnxruntime(client):
+    info = client.describe("half")
+    assert (info["engine"], info["layers"][0]["storage"]) == ("onnxruntime", "fp16")
+
+
+@pytest.mark.parametrize("engine", ["auto", "onnxruntime"])
+def test_format_2_gives_what_pytorch_gave(engine):
+    with hosted(FORMAT_2, engine=engine) as server, np.load(FORMAT_2 / "answers.npz") as answers:
+        models = server.get("/v1/models").json()["models"]
+        assert {"x", *(model["name"] for model in models)} == set(answers)
+        for model in models:
+            y, expected = server.transform(model["name"], answers["x"]), answers[model["name"]]
+            assert row_error(y, expected) < FORMATS[model["precision"]].tolerance
+
+
+def test_a_source_keeps_the_fingerprint_that_format_1_gave_it(tmp_path, modules):
+    """The first module's weights are now stored in bf16, and format 1 stored them in fp32."""
+    narrow = read_manifest(export(copy.deepcopy(modules["narrow"]).bfloat16(), tmp_path / "a"))
+    assert (narrow.fingerprint, narrow.layers[0].storage) == ("4a0c79b33e709d78054c732826978581", "bf16")
+    coder = export_checkpoint(Files(str(FORMAT_1.with_name("sparse_coders")), "standard"), tmp_path / "b")
+    assert coder.fingerprint == "244c717f7567073957c0ef1fd671b2fd"
+
+
+def test_serve_exports_again_once_when_its_cached_export_is_of_an_older_format(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    source = str(FORMAT_1.with_name("sparse_coders") / "standard")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(sources, "FORMAT_VERSION", 1)
+        shutil.copytree(FORMAT_1 / "block", sources._cache("export", Files(source).revision(), "", "fp32") / "standard")
+    folder = sources._export("checkpoint", source, "", "fp32")
+    assert read_manifest(folder).format_version == FORMAT_VERSION
+    written = (folder / MANIFEST).stat().st_mtime_ns
+    assert (sources._export("checkpoint", source, "", "fp32") / MANIFEST).stat().st_mtime_ns == written
 
 
 def test_format_1_keeps_its_neurons(client, answers):
