@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ffnserve_models import FeedForward
+from ffnserve_models import Block, FeedForward
 from ffnserve_models.gmlp import GMLPBlock
 from ffnserve_models.sparse import SparseMLP
 from ffnserve_server.format.weight_formats import FP32, WeightFormat
@@ -16,15 +16,17 @@ from .rounding import packed, rounded
 from .stages import Plan, Stage
 from .storing import TORCH_TYPES
 
+_SAMPLE_BATCHES, _SAMPLE_TOKENS = 8, 512
+
 
 class IntegerLinear(nn.Module):
     """Traces to MatMulNBits, which scales each row of its input apart, so that requests cannot affect each other."""
 
-    def __init__(self, linear: nn.Linear, weight_format: WeightFormat) -> None:
+    def __init__(self, linear: nn.Linear, weight_format: WeightFormat, samples: Tensor | None) -> None:
         super().__init__()
         self.d_out, self.d_in = linear.weight.shape
         self.bits, self.group = weight_format.bits, weight_format.group
-        codes, scales, zeros = rounded(linear.weight, weight_format)
+        codes, scales, zeros = rounded(linear.weight, weight_format, samples)
         self.weight = nn.Buffer(packed(codes, self.bits))
         self.scales, self.bias = nn.Buffer(scales), linear.bias
         self.zeros = None if zeros is None else nn.Buffer(packed(zeros, self.bits))
@@ -79,9 +81,29 @@ def _swaps(owner: nn.Module, plan: Plan, precision: WeightFormat) -> dict[nn.Mod
             f"{precision.name} applies to nn.Linear layers, and this module calls none; export it in fp32"
         )
     if precision.is_integer:
-        return {linear: IntegerLinear(linear, precision) for linear in linears}
+        is_searched = precision.zero is None and plan.formula is not None
+        samples = _hidden_samples(plan.references["block"]) if is_searched else {}
+        return {linear: IntegerLinear(linear, precision, samples.get(linear)) for linear in linears}
     inner = (owner.up_proj, owner.gate_proj) if isinstance(owner, FeedForward) else ()
     return {linear: _halved(linear, dtype, widen=linear not in inner) for linear in linears}
+
+
+def _hidden_samples(module: nn.Module) -> dict[nn.Module, Tensor]:
+    """Made-up inputs for the down projection. They need no text, and only this layer's weights.
+
+    A trained layer's neurons point along the directions in which its real inputs vary, so the layer is given random
+    mixtures of its own neurons' directions.
+    """
+    mlp = module.mlp if isinstance(module, Block) else module
+    assert isinstance(mlp, FeedForward)
+    norm = module.input_norm if isinstance(module, Block) else None
+    gain, generator = 1.0 if norm is None else norm.weight, torch.Generator().manual_seed(0)
+    directions = torch.cat([each.weight for each in (mlp.gate_proj, mlp.up_proj) if each is not None]) * gain
+    hidden = []
+    for _ in range(_SAMPLE_BATCHES):
+        mixtures = torch.randn(_SAMPLE_TOKENS, len(directions), generator=generator) @ directions
+        hidden.append(mlp._up(nn.functional.normalize(mixtures) * mlp.d_model**0.5 * gain))
+    return {mlp.down_proj: torch.cat(hidden)}
 
 
 def _called_linears(owner: nn.Module, plan: Plan) -> list[nn.Linear]:

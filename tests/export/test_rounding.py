@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from ffnserve_export.rounding import rounded
+from ffnserve_server.format.weight_formats import FORMATS
+
+INT4 = FORMATS["int4"]
+
+
+def restored(weight, samples=None):
+    codes, scales, zeros = rounded(weight, INT4, samples)
+    assert max(codes.max(), zeros.max()) <= 15
+    return ((codes.float() - zeros[..., None]) * scales[..., None]).flatten(1)[:, : weight.shape[1]]
+
+
+def plainly(weight):
+    groups = weight.unflatten(1, (-1, 32))
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    scales = (high - low) / 15
+    zeros = (-low / scales).round()
+    return ((((groups / scales).round() + zeros).clamp(0, 15) - zeros) * scales).flatten(1)
+
+
+def test_the_search_beats_plain_rounding_at_any_size_of_weight():
+    weight = torch.randn(64, 256)
+    for size in (1e-25, 1, 1e25):
+        assert (restored(weight * size) / size - weight).norm() < 0.97 * (plainly(weight) - weight).norm()
+
+
+def test_samples_lower_the_error_on_other_inputs_like_them():
+    weight, mixing = torch.randn(32, 2112), torch.randn(100, 2112)
+    samples, others = torch.randn(500, 100) @ mixing, torch.randn(500, 100) @ mixing
+    errors = [(others @ (found - weight).T).norm() for found in (restored(weight, samples), plainly(weight))]
+    assert errors[0] < 0.7 * errors[1]
+
+
+@pytest.mark.parametrize("samples", [None, torch.zeros(9, 40), torch.ones(9, 40)])
+def test_zeros_and_constants_survive(samples):
+    weight = torch.tensor([0.0, 1.0, -2.5])[:, None].expand(3, 40)
+    assert torch.allclose(restored(weight, samples), weight, atol=1e-6)
