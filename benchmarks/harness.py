@@ -22,9 +22,13 @@ RAW = {"Content-Type": "application/octet-stream"}
 FFNSERVE = [sys.executable, "-m", "ffnserve"]
 
 
+def is_isolated():
+    return [name for _, name in socket.if_nameindex()] == ["lo"]
+
+
 def isolate():
     """Starts this script again in a network of its own, with only loopback: some peers listen on every address."""
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    if not is_isolated():
         script = 'ip link set lo up && exec "$@"'
         os.execvp(
             "unshare", ["unshare", "--map-root-user", "--net", "sh", "-c", script, "-", sys.executable, *sys.argv]
@@ -61,8 +65,11 @@ class Server:
                     return reply.read(), reply.headers
                 problem = reply.read()
             time.sleep(0.2)
+        self.give_up(f"the server did not answer: {problem}")
+
+    def give_up(self, reason):
         self._log.seek(0)
-        sys.exit(f"{self._log.read()[-2000:]}\nthe server did not answer: {problem}")
+        sys.exit(f"{self._log.read()[-2000:]}\n{reason}")
 
     def megabytes(self):
         """Of all its processes, with shared pages counted once."""

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import entrants
 import onnx.parser
 import torch
-from harness import RESULTS, free_port, isolate, row_errors, rows, running, table, wrk
+from harness import RESULTS, free_port, is_isolated, isolate, row_errors, rows, running, table, wrk
 from matplotlib.figure import Figure
 from transformers import AutoModel
 
@@ -101,6 +101,8 @@ def race(width, modules, name, servers, options):
     for seconds in [1] + [options.seconds] * options.rounds:
         for key, entrant, server in servers:
             requests = [entrant.request(x, as_json, layer) for x, layer in inputs]
+            if server.process.poll() is not None:
+                server.give_up(f"{key} has stopped")
             figures = wrk(server.url, requests, connections, seconds)
             runs[key].append(figures | {"rate": figures["rate"] * mean(lengths), "memory": server.megabytes()})
     best = {}
@@ -149,6 +151,8 @@ if __name__ == "__main__":
     options = parser.parse_args()
     RESULTS.mkdir(exist_ok=True)
     entrants.install(options.venvs)
+    if "layers" in options.workloads and not is_isolated():
+        AutoModel.from_pretrained(SMOL)  # This fills the cache while there is still a network.
     isolate()
     results = {}
     makers = {

@@ -3,7 +3,9 @@ local requests, sent = {}, 0
 
 function init(files)
   for number, name in ipairs(files) do
-    requests[number] = io.open(name, "rb"):read("*a")
+    local file = io.open(name, "rb")
+    requests[number] = file:read("*a")
+    file:close()  -- wrk cannot watch a socket whose descriptor is much above its count of connections.
   end
 end
 
