@@ -57,13 +57,13 @@ def seconds_of(work):
 
 
 def limits():
-    """One core's bytes a second from memory, and its fp32 operations a second."""
+    """One core's bytes a second from memory, and its fp32 operations a second, at their best."""
     compiler, values, found = compiler_for(Target.host()), memory.allocate((1 << 27,), np.float32), []
     values[:] = 0
     for generator, count in ((read_everything, len(values)), (multiply_in_registers, 10_000_000)):
         address = compiler.function(generator, (ADDRESS, I64))
         function = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(address)
-        found.append(count / median(seconds_of(lambda: function(values.ctypes.data, count)) for _ in range(9)))  # noqa: B023
+        found.append(count / min(seconds_of(lambda: function(values.ctypes.data, count)) for _ in range(40)))  # noqa: B023
     return 4 * found[0], 2 * CHAINS * compiler.target.lanes * found[1]
 
 

@@ -37,8 +37,10 @@ def multiply(code: Code, layout: Layout) -> None:
 
     def prefetcher(height: int, vectors: int) -> Callable[[], None]:
         size = slice_bytes * vectors // layout.vectors // layout.slice_words
-        # A lone tile with almost no arithmetic runs ahead by itself, and more requests would only crowd the queue.
-        runs_ahead = height <= 2 and instructions_per_line(layout, height) <= _FEW_INSTRUCTIONS
+        # On Zen 4, a lone tile with almost no arithmetic runs ahead by itself, and more requests only crowd the queue.
+        # On Zen 5 the same thrift costs up to half the speed.
+        is_light = height <= 2 and instructions_per_line(layout, height) <= _FEW_INSTRUCTIONS
+        runs_ahead = is_light and code.target.cpu == "znver4"
         lines = 1 if runs_ahead else -(-size // _LINE_BYTES)
         stride = code.constant(size).ceil_div(tiles * lines)
 
