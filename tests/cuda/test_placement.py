@@ -15,7 +15,7 @@ from ffnserve_models import GMLP, Block, FeedForward
 from ffnserve_models.feed_forward import ACTIVATIONS, GATED
 from ffnserve_models.files import Files
 from ffnserve_server.format.weight_formats import FORMATS
-from tests.server import stand_in_cuda
+from tests.cuda import stand_in
 from tests.support import ROOT, command, randomised, served
 
 WHEEL = Path(sys.prefix, "gpu-wheel")
@@ -54,7 +54,7 @@ print("placed", len(sys.argv) - 1)
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nvidia")
-    stand_in_cuda.build(WHEEL, folder)
+    stand_in.build(WHEEL, folder)
     return {"PYTHONPATH": str(WHEEL), "LD_LIBRARY_PATH": str(folder)}
 
 
