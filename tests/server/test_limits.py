@@ -93,7 +93,7 @@ def test_a_hundred_dropped_connections_cost_nothing_lasting(held):
 
 def test_after_a_fault_in_batch_assembly_callers_hear_at_once_and_the_next_request_works(server, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Scheduler, "_rows", lambda *_: 1 / 0)
+        patch.setattr(Scheduler, "_fill", lambda *_: 1 / 0)
         server.post(PATH, rows(8).tobytes(), RAW).refused(500, "internal")
     assert server.post(PATH, rows(8).tobytes(), RAW).status == 200
 

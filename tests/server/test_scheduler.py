@@ -81,3 +81,20 @@ def test_a_stream_of_small_requests_does_not_starve_a_large_one():
 
 def test_requests_that_fit_are_not_cut():
     assert [len(batch) for batch in batches(filled(256, [Job(128) for _ in range(8)]))] == [2, 2, 2, 2]
+
+
+def test_a_key_may_have_a_smaller_budget_but_no_larger():
+    scheduler = Scheduler(100)
+    scheduler.add("wide", wide := Job(70), max_tokens=30)
+    scheduler.add("narrow", Job(150), max_tokens=1000)
+    scheduler.add("sequences", Job(80, lengths=[20] * 4), max_tokens=60)
+    sizes = [(batch[0].job is wide, sum(stop - start for _, start, stop in batch)) for batch in batches(scheduler)]
+    assert sizes == [(True, 30), (False, 100), (False, 60), (True, 30), (False, 50), (False, 20), (True, 10)]
+
+
+def test_only_tokens_that_could_share_a_batch_add_up():
+    scheduler = filled(100, [Job(30), Job(30, "b"), Job(19)])
+    assert not scheduler.has_waiting(50)
+    scheduler.add("a", Job(1))
+    assert scheduler.has_waiting(50)
+    assert filled(8, [Job(8)]).has_waiting(50)  # A full batch can gain nothing by waiting.
