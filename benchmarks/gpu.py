@@ -48,7 +48,7 @@ def milliseconds(run, seconds):
 
 @torch.inference_mode()
 def compare(module, program, shape, precision, where, seconds):
-    device, x = program.device, program.device.buffer((*shape, program.d_in))
+    device, x = program.device, program.device.buffer((*shape, program.d_in), np.dtype("float32"))
     x[:] = rows(*x.shape)
     theirs, host_in = copy.deepcopy(module).to(where, DTYPES[precision]), torch.tensor(x)
     host_out = torch.empty(*shape, program.d_out, pin_memory=where == "cuda")

@@ -1,47 +1,52 @@
-"""Builds empty NVIDIA libraries, on which the real CUDA provider loads and places nodes as on one sm_90 card.
+"""Builds NVIDIA's libraries from the sources in nvidia/. The real CUDA provider and cuda-bindings load them.
 
-"Device" memory is host memory, so copies work. No kernel runs: nothing follows about numbers or speed.
+Nodes are placed as on one card of compute capability 9.0. Copies, cuBLAS's products and casts really happen, as late as
+they legally may. No other kernel runs, and nothing follows about a real card's speed.
 """
 
+import ctypes
 import re
 import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
 
-PRELUDE = """
-#include <stdlib.h>
-#include <string.h>
-static long allocate(void **out, size_t size) { *out = calloc(1, size + 1); return *out ? 0 : 2; }
-static long put(int *out, int value) { *out = value; return 0; }
-"""
-# Any function that is not here does nothing, and reports success.
-WORKING = {
-    "cudaMalloc|cudaMallocHost|cudaHostAlloc": "(void **out, size_t size) { return allocate(out, size); }",
-    "cudaFree|cudaFreeHost": "(void *memory) { free(memory); return 0; }",
-    "cudaMemcpy|cudaMemcpyAsync": "(void *to, void *from, size_t size) { memmove(to, from, size); return 0; }",
-    "cudaGetDeviceCount": "(int *count) { return put(count, 1); }",
-    "cudaGetDevice": "(int *index) { return put(index, 0); }",
-    "cudaStreamIsCapturing": "(void *stream, int *status) { return put(status, 0); }",
-    "cudaStreamCreateWithFlags": "(void **stream) { return allocate(stream, 8); }",
-    "cudaMemGetInfo": "(size_t *spare, size_t *total) { *spare = *total = 16UL << 30; return 0; }",
-    "cudaGetErrorString": '() { return (long)"stand-in failure"; }',
-    # As 32-bit words: the warp size is 77, launch limits are 80 to 86, and the major version is 90.
-    "cudaGetDeviceProperties": """(int *words) {
-        memset(words, 0, 1008);
-        for (int word = 80; word <= 86; word++) words[word] = 1024;
-        words[77] = 32; words[90] = 9; return 0; }""",
-}
+# The GPU wheel is installed apart, since it would overwrite the CPU one.
+WHEEL = Path(sys.prefix, "gpu-wheel")
+PROVIDER_LIBRARY = WHEEL / "onnxruntime/capi/libonnxruntime_providers_cuda.so"
+SOURCES = Path(__file__).with_name("nvidia")
+DRIVER = "libcuda.so.1"
 
 
-def build(wheel, folder):
-    provider = wheel / "onnxruntime/capi/libonnxruntime_providers_cuda.so"
-    wanted = subprocess.check_output(["nm", "--dynamic", "--undefined-only", provider], text=True)
-    libraries = {"libcuda.so.1": re.findall(r" (cu[A-Z]\w+)$", wanted, re.MULTILINE), "libcurand.so.10": []}
-    for function, library in re.findall(r" (\w+)@(libcu\S+)", wanted):
-        libraries.setdefault(library, []).append(function)
-    for library, functions in libraries.items():
-        source = PRELUDE
-        for function in functions:
-            body = next((body for names, body in WORKING.items() if re.fullmatch(names, function)), "() { return 0; }")
-            source += f"long {function}{body}\n"
-        versioned = [] if library == "libcuda.so.1" else ["-Wl,--default-symver"]
-        compiler = ["gcc", "-shared", "-fPIC", "-xc", "-", f"-Wl,-soname,{library}", *versioned]
-        subprocess.run([*compiler, "-o", folder / library], input=source, text=True, check=True)
+def build(folder):
+    """Gives the variables that make a process use them. They are one file under several names, and so one card."""
+    imported = subprocess.check_output(["nm", "--dynamic", "--undefined-only", PROVIDER_LIBRARY], text=True)
+    libraries = defaultdict(list)
+    for function, library in re.findall(r" (\w+)@(libcu\S+)", imported):
+        libraries[library].append(function)
+    versions = "".join(f"{library} {{ {'; '.join(functions)}; }};\n" for library, functions in libraries.items())
+    (folder / "versions").write_text(versions)
+    # Any function that the sources do not define does nothing, and reports success.
+    functions = re.findall(r" (_*cu\w+)(?:@libcu\S+)?$", imported, re.MULTILINE)
+    (folder / "rest.c").write_text(
+        "".join(f"__attribute__((weak)) long {name}() {{ return 0; }}\n" for name in functions)
+    )
+    parts = ("card", "driver", "runtime", "kernels")
+    (folder / "all.cpp").write_text("".join(f'#include "{SOURCES / part}.h"\n' for part in parts))
+    compiler = ["gcc", "-O1", "-shared", "-fPIC", "all.cpp", "rest.c", "-lstdc++", "-Wl,--version-script=versions"]
+    subprocess.run([*compiler, "-o", DRIVER], cwd=folder, check=True)
+    for library in {*libraries, "libcurand.so.10"}:
+        (folder / library).symlink_to(DRIVER)
+    return {"PYTHONPATH": str(WHEEL), "LD_LIBRARY_PATH": str(folder)}
+
+
+def count(name):
+    """One of the card's counters, in a process that uses it."""
+    function = ctypes.CDLL(DRIVER).stand_in_count
+    function.restype = ctypes.c_long
+    return function(name.encode())
+
+
+def set_counter(name, value):
+    """Some counters are switches: `broken` makes every call fail, and `skip arithmetic` leaves results as they were."""
+    ctypes.CDLL(DRIVER).stand_in_set(name.encode(), ctypes.c_long(value))

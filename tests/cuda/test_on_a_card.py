@@ -2,12 +2,15 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from ffnserve_export import export
 from ffnserve_models import Block, FeedForward
 from ffnserve_models.feed_forward import ACTIVATIONS, GATED
-from tests.support import computed, hosted, randomised, row_error, rows
+from ffnserve_server.format.weight_formats import FORMATS
+from tests.cuda.test_server import check_mixed_load
+from tests.support import NPY, computed, hosted, npy, randomised, row_error, rows
 
 pytestmark = pytest.mark.gpu
 
@@ -25,12 +28,25 @@ def test_fp32_matches_float64_for_concurrent_requests_of_any_size(tmp_path, acti
                 assert row_error(y, computed(module, x.astype("float64"))) < 1e-5
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 1e-2), ("bf16", 5e-2), ("int8", 1e-1)])
-def test_every_precision_matches_pytorch(lowered, modules, precision, tolerance):
+@pytest.mark.parametrize("precision", FORMATS)
+def test_every_precision_matches_pytorch(lowered, modules, precision):
     with hosted(lowered(precision), device="cuda") as server:
         for name in ("block", "amlp", "own"):
             x = rows(40, 9, 8)
-            assert row_error(server.transform(name, x), computed(modules[name], x)) < tolerance
+            assert row_error(server.transform(name, x), computed(modules[name], x)) < FORMATS[precision].tolerance
+
+
+def test_overlapping_batches_of_every_type_get_pytorchs_numbers(linear):
+    folder, modules = linear
+    with hosted(folder, device="cuda", max_batch_tokens=1024) as server:
+        for _ in range(10):
+            check_mixed_load(server, modules)
+
+
+def test_an_overflow_that_a_norm_would_hide_is_refused(repository):
+    with hosted(repository / "block", device="cuda") as server:
+        x = rows(3, 8) * np.array([[1], [1e20], [1]], "float32")
+        server.post("/v1/models/block/transform", npy(x), NPY).refused(422, "non_finite_result", "token 1 ")
 
 
 def test_tf32_is_used_only_when_asked_for(tmp_path):

@@ -1,6 +1,11 @@
-import numpy as np
+import threading
 
-from tests.support import NPY, RAW, computed, npy, queued, row_error, rows, until
+import numpy as np
+import pytest
+
+from ffnserve_server.engine.cpu import Cpu
+from ffnserve_server.engine.kernels.program import KernelProgram
+from tests.support import NPY, RAW, Hold, computed, hosted, npy, queued, row_error, rows, until
 
 PATH = "/v1/models/narrow/transform"
 
@@ -64,3 +69,67 @@ def test_nothing_is_spent_on_callers_who_left_or_whose_deadline_passed(busy):
     busy.transform("narrow", rows(2, 8))
     assert busy.hold.batches == [(1,), (2,)]
     until(lambda: busy.service.ledger.held == 0)
+
+
+@pytest.mark.parametrize("engine", ["auto", "onnxruntime"])
+def test_a_batch_is_bounded_by_its_tokens_times_its_hidden_width(repository, modules, monkeypatch, engine):
+    widths = {
+        name: max(side for weight in modules[name].parameters() if weight.ndim > 1 for side in weight.shape)
+        for name in ("block", "own")
+    }
+    assert min(widths.values()) > 8
+    monkeypatch.setattr("ffnserve_server.core.plan.MAX_BATCH_VALUES", 1000)
+    with hosted(repository / "block", repository / "own", engine=engine, max_batch_tokens=10_000) as server:
+        hold, x = Hold(monkeypatch), rows(500, 8)
+        hold.release()
+        for name, width in widths.items():
+            hold.batches.clear()
+            assert row_error(server.transform(name, x), computed(modules[name], x)) < 1e-5
+            assert max(hold.batches) == (1000 // width,)
+
+
+@pytest.fixture
+def overlapping(repository, monkeypatch):
+    """A server whose device takes three batches at once. Each ends when the test sets the event of its first value."""
+    monkeypatch.setattr(Cpu, "lanes", 3)
+    monkeypatch.setattr("ffnserve_server.core.dispatcher.QUICK_SECONDS", 0)
+    with hosted(repository / "narrow", max_batch_tokens=256) as server:
+        server.batches, run = [], KernelProgram.run
+        events = {}
+        server.end_of = lambda value: events.setdefault(float(value), threading.Event())
+
+        def gated(program, pieces):
+            server.batches.append(sum(map(len, pieces)))
+            assert server.end_of(pieces[0][0, 0]).wait(60)
+            return run(program, pieces)
+
+        monkeypatch.setattr(KernelProgram, "run", gated)
+        yield server
+
+
+def test_a_request_is_answered_only_when_all_its_batches_have_ended_in_any_order(overlapping, pool, modules):
+    x = rows(1024, 8)
+    answer = pool.submit(overlapping.transform, "narrow", x)
+    until(lambda: len(overlapping.batches) == 3)
+    for first in (512, 768, 256):
+        overlapping.end_of(x[first, 0]).set()
+    until(lambda: overlapping.service.metrics.batch_tokens.sum == 768)
+    assert not answer.done()
+    overlapping.end_of(x[0, 0]).set()
+    assert row_error(answer.result(), computed(modules["narrow"], x)) < 1e-5
+
+
+def test_small_requests_gather_while_a_batch_is_in_flight_and_a_large_batch_overlaps_it(overlapping, pool):
+    def send(tokens, value):
+        return pool.submit(overlapping.transform, "narrow", np.full((tokens, 8), value, "float32"))
+
+    answers = [send(1, 1)]
+    until(lambda: overlapping.batches)
+    answers += [send(5, 2) for _ in range(20)]
+    until(lambda: len(overlapping.service.ledger.tickets) == 21)
+    answers.append(send(156, 2))
+    until(lambda: len(overlapping.batches) > 1)
+    for value in (1, 2):
+        overlapping.end_of(value).set()
+    assert sum(len(answer.result()) for answer in answers) == 257
+    assert overlapping.batches == [1, 256]

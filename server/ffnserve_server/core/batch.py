@@ -1,6 +1,7 @@
 """A request on its way through the engine, and the work of one batch: join, run, hand back."""
 
 import logging
+import threading
 from collections.abc import Sequence
 from time import monotonic
 
@@ -9,19 +10,32 @@ import numpy as np
 from ..engine import Array, Program
 from ..errors import RequestError, our_fault
 from .plan import BatchKey, Plan
-from .request import NO_ROWS, Reading
+from .request import FLOAT32, NO_ROWS, Reading
 from .scheduler import Piece
 from .ticket import Ticket
 from .validation import all_finite
 
 log = logging.getLogger("ffnserve")
 
+_MAKING_OUTPUT = threading.Lock()  # The pieces of one job may end on several threads at once.
+
 
 class Job:
-    """`rows` is [tokens, d_in] in finite float32, with any sequences back to back."""
+    """`rows` is [tokens, d_in] in a type that the device takes, all finite, with any sequences back to back."""
 
     __slots__ = (
-        *("compute_seconds", "done", "error", "lengths", "output", "plan", "queued", "rows"),
+        *(
+            "compute_seconds",
+            "computed",
+            "counted_until",
+            "done",
+            "error",
+            "lengths",
+            "output",
+            "plan",
+            "queued",
+            "rows",
+        ),
         *("sequences_taken", "started", "taken", "ticket", "tokens"),
     )
 
@@ -30,8 +44,9 @@ class Job:
         self.rows, self.lengths = rows, lengths
         self.tokens = len(rows)
         self.taken = self.sequences_taken = 0
+        self.computed = 0  # This many rows have their result. Batches that overlap may end in any order.
         self.queued = monotonic()
-        self.started = self.compute_seconds = 0.0
+        self.started = self.compute_seconds = self.counted_until = 0.0
         self.done = False
         self.output = NO_ROWS  # For a reading, each index is followed by its activation.
         self.error: RequestError | None = None
@@ -62,20 +77,29 @@ def _run(batch: Batch) -> Failures:
     else:
         y = key.program.run(inputs)
         outputs = _split(y, inputs)
-    suspect = not all_finite(y)
+    # A device that checks its own results leaves only the first column to be looked at.
+    columns = 1 if key.program.device.marks_failed_rows else None
+    suspect = not all_finite(y[..., :columns])
     failures = []
     for (job, start, stop), output in zip(batch, outputs, strict=True):
-        if suspect and not all_finite(output):
-            row = start + int(np.isfinite(output).all(axis=1).argmin())
-            message = f"the result for token {row} is not finite; its input is too large for this model's precision"
-            failures.append((job, RequestError("non_finite_result", message)))
+        if suspect and not all_finite(output[:, :columns]):
+            row = start + int(np.isfinite(output[:, :columns]).all(axis=1).argmin())
+            failures.append((job, _not_finite(row, output)))
         elif stop - start == job.tokens:
             job.output = output
         else:
-            if job.output is NO_ROWS:
-                job.output = np.empty((job.tokens, output.shape[1]), output.dtype)
+            with _MAKING_OUTPUT:
+                if job.output is NO_ROWS:
+                    job.output = np.empty((job.tokens, output.shape[1]), output.dtype)
             job.output[start:stop] = output
     return failures
+
+
+def _not_finite(row: int, output: Array) -> RequestError:
+    problem = "is not finite; its input is too large for this model's precision"
+    if output.dtype != FLOAT32:
+        problem = f"is too large for {output.dtype}; send float32"
+    return RequestError("non_finite_result", f"the result for token {row} {problem}")
 
 
 def _split(y: Array, inputs: list[Array]) -> list[Array]:
@@ -92,7 +116,7 @@ def _split(y: Array, inputs: list[Array]) -> list[Array]:
 
 def _run_padded(program: Program, inputs: list[Array]) -> tuple[Array, list[Array]]:
     lengths = [len(rows) for rows in inputs]
-    x = program.device.buffer((len(inputs), max(lengths), program.d_in))
+    x = program.device.buffer((len(inputs), max(lengths), program.d_in), inputs[0].dtype)
     for padded, rows in zip(x, inputs, strict=True):
         padded[: len(rows)] = rows
         padded[len(rows) :] = 0

@@ -64,6 +64,7 @@ class Metrics:
         self.tokens = defaultdict[str, int](int)
         self.batch_tokens = Histogram([1 << power for power in range(15)])
         self.queue_seconds, self.compute_seconds = Histogram(_SECONDS), Histogram(_SECONDS)
+        self.busy_seconds = 0.0  # A moment in which several batches were in flight counts once.
 
     def keep_only(self, models: Collection[str]) -> None:
         """Labels stay bounded, however many names come and go."""

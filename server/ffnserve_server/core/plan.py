@@ -1,11 +1,16 @@
 """A request that has passed every check but those on its rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..engine import Program
 from ..errors import RequestError, quoted
 from ..format.manifest import Manifest
-from .request import Request
+from .request import FLOAT32, Request
+
+# A batch's tokens times its program's widest tensor stay within this, which is 512 MiB of fp32.
+MAX_BATCH_VALUES = 1 << 27
 
 
 class BatchKey(NamedTuple):
@@ -14,12 +19,15 @@ class BatchKey(NamedTuple):
     program: Program
     edits: bool
     reads: bool
+    dtype: np.dtype[Any] = FLOAT32  # This is the type of the rows.
 
 
 class Plan:
     """It holds one version of the model and no rows, so it can serve any number of requests that ask the same."""
 
-    __slots__ = ("d_in", "edits", "is_sequence", "key", "manifest", "model_name", "reading", "result_width")
+    __slots__ = (
+        *("d_in", "edits", "is_sequence", "key", "manifest", "max_tokens", "model_name", "reading", "result_width"),
+    )
 
     def __init__(self, request: Request, manifest: Manifest, program: Program) -> None:
         self.model_name, self.manifest = request.model, manifest
@@ -27,6 +35,7 @@ class Plan:
         self.key = BatchKey(program, bool(self.edits), self.reading is not None)
         self.is_sequence, self.d_in = program.kind == "sequence", program.d_in
         self.result_width = self.reading.width(program.d_hidden) if self.reading else program.d_out
+        self.max_tokens = max(1, MAX_BATCH_VALUES // program.widest)
         named = [index for index, _ in self.edits]
         if self.reading:
             named += self.reading.neurons

@@ -74,6 +74,7 @@ class Repository:
         for name, model in models.items():
             if self.models.get(name) is not model:
                 log.info("loaded %s on %s, fingerprint %s", quoted(name), model.device.name, model.manifest.fingerprint)
+                model.device.report(name, model.manifest.precision)
         for name in self.models.keys() - models.keys():
             log.info("unloaded %s", quoted(name))
         for name, reason in failures.items() - self.failures.items():

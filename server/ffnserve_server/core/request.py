@@ -43,7 +43,9 @@ class Request:
 
 @dataclass(slots=True)
 class Result:
-    rows: Array  # [tokens, d_out] in float32 or, for a reading, the activations [tokens, count]
+    # This is [tokens, d_out] or, for a reading, the activations [tokens, count]. It is in float32, unless the request's
+    # rows had 16 bits and the device has rounded the result to their type.
+    rows: Array
     neurons: Array | None  # For a reading, this has the index of each activation.
     fingerprint: str
     queue_seconds: float

@@ -16,10 +16,7 @@ from .repository import Repository
 from .request import FLOAT32, Lengths, Request, Result
 from .settings import Settings
 from .ticket import LARGE_BYTES, WAIT, Ledger, Steps, Ticket, explain
-from .validation import all_finite, finite_float32, is_engine_ready, sequence_lengths
-
-# Pinning more memory than this for one body would stall the loop.
-_MAX_DEVICE_BUFFER_BYTES = 1 << 25
+from .validation import all_finite, finite_rows, is_engine_ready, sequence_lengths
 
 
 class Service:
@@ -78,9 +75,8 @@ class Service:
 
     def buffer(self, size: int) -> memoryview:
         """Room for `size` bytes of rows, in the memory that the device reads fastest."""
-        if self.device is None or size > _MAX_DEVICE_BUFFER_BYTES:
-            return np.empty(size, np.uint8).data
-        return self.device.buffer((size // 4 + 1,)).view(np.uint8)[:size].data
+        allocate = self.device.buffer if self.device else np.empty
+        return allocate((size,), np.dtype(np.uint8)).data
 
     def check_body_size(self, size: int, is_json: bool) -> None:
         if is_json and size > self._max_json_bytes and self._max_json_bytes < self._max_body_bytes:
@@ -108,11 +104,12 @@ class Service:
         sequences = None
         if lengths is not None or plan.is_sequence:
             sequences = yield from ticket.compute(tokens, sequence_lengths, plan, tokens, lengths)
-        if not is_engine_ready(rows):
+        half_types = plan.key.program.device.half_types
+        if not is_engine_ready(rows, half_types):
             ticket.hold(4 * rows.size)
-            rows = yield from ticket.compute(rows.nbytes, finite_float32, rows)
+            rows = yield from ticket.compute(rows.nbytes, finite_rows, rows, half_types)
         elif rows.size > LARGE_BYTES or not all_finite(rows):
-            yield from ticket.compute(rows.nbytes, finite_float32, rows)
+            yield from ticket.compute(rows.nbytes, finite_rows, rows, half_types)
 
         job = Job(ticket, plan, rows, sequences)
         if tokens:
@@ -152,8 +149,7 @@ class Service:
         yield "pending_bytes", "", worker, self.ledger.held
         yield "pending_limit_bytes", "", worker, self.ledger.limit
         if self.device:
-            busy = self.metrics.compute_seconds.sum
-            yield "device_busy_seconds", "_total", worker | {"device": self.device.name}, busy
+            yield "device_busy_seconds", "_total", worker | {"device": self.device.name}, self.metrics.busy_seconds
             for name, model in self.repository.models.items():
                 yield "model_loaded", "", {"model": name, "fingerprint": model.manifest.fingerprint}, 1
             for name in self.repository.failures:

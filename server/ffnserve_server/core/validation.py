@@ -1,7 +1,8 @@
 """The checks on a request's rows. Nothing is queued until it has passed them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,22 +11,33 @@ from ..errors import RequestError, quoted
 from .plan import Plan
 from .request import FLOAT32, Lengths
 
+_SIGN_BIT = 0x8000
+
 
 def all_finite(values: Array) -> bool:
+    if values.itemsize == 2:
+        return _all_halves_finite(values)
     # This takes one pass and no temporary. Squares of finite numbers can overflow, so only a finite sum settles it.
     return math.isfinite(np.vdot(values, values)) or bool(np.isfinite(values).all())
 
 
-def is_engine_ready(rows: Array) -> bool:
+def _all_halves_finite(values: Array) -> bool:
+    """NumPy has no fast arithmetic in 16 bits. As integers, infinity and NaN are the largest of each sign."""
+    infinity = int(np.array(np.inf, values.dtype).view(np.uint16))
+    positive, negative = values.view(np.int16).max(initial=0), values.view(np.uint16).max(initial=0)
+    return bool(positive < infinity and negative < _SIGN_BIT | infinity)
+
+
+def is_engine_ready(rows: Array, half_types: Collection[np.dtype[Any]]) -> bool:
     """Whether the engine can read these rows where they are."""
     flags = rows.flags
-    return rows.dtype is FLOAT32 and flags.aligned and flags.c_contiguous
+    return (rows.dtype is FLOAT32 or rows.dtype in half_types) and flags.aligned and flags.c_contiguous
 
 
-def finite_float32(rows: Array) -> Array:
+def finite_rows(rows: Array, half_types: Collection[np.dtype[Any]]) -> Array:
     """[tokens, width] in any real type -> [tokens, width] as the engine reads it"""
     ready = rows
-    if not is_engine_ready(rows):
+    if not is_engine_ready(rows, half_types):
         with np.errstate(over="ignore", invalid="ignore"):
             ready = np.require(rows, FLOAT32, ["C_CONTIGUOUS", "ALIGNED"])
     if not all_finite(ready):

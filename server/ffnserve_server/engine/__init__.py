@@ -2,9 +2,12 @@
 
 import logging
 
+import onnxruntime as ort
+
 from ..errors import LoadError
 from .cpu import Cpu
-from .cuda import Cuda
+from .cuda.advice import unused_card
+from .cuda.sessions import PROVIDER
 from .device import Array, Device, Engine, available_threads
 from .layer import LoadedLayer, NeuronUse, row_errors
 from .program import Program, SessionChain
@@ -32,9 +35,22 @@ def open_device(
     if name == "cpu":
         return Cpu(threads, engine)
     try:
-        return Cuda(int(name.partition(":")[2] or 0), tf32, max_bytes)
+        return _open_cuda(int(name.partition(":")[2] or 0), tf32, max_bytes)
     except LoadError as error:
         if name != "auto":
             raise
-        log.info("using the CPU, because %s", error)
+        if remedy := unused_card():
+            log.warning("using the CPU on a machine with an NVIDIA card, because %s (%s)", error, remedy)
+        else:
+            log.info("using the CPU, because %s", error)
         return Cpu(threads, engine)
+
+
+def _open_cuda(index: int, tf32: bool, max_bytes: int | None) -> Device:
+    if PROVIDER not in ort.get_available_providers():
+        raise LoadError("this onnxruntime has no CUDA provider; install the cuda extra in place of the cpu extra")
+    try:
+        from .cuda.device import Cuda
+    except ImportError as error:
+        raise LoadError(f"CUDA needs cuda-bindings, which the cuda extra installs: {error}") from error
+    return Cuda(index, tf32, max_bytes)

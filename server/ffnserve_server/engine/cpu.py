@@ -4,11 +4,12 @@ import functools
 import logging
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import onnxruntime as ort
 
+from ..format.weight_formats import Precision
 from .device import Array, Engine, Rows, Step, Weights, joined, open_session, session_options
 from .overflow import rows_at_risk
 from .pool import Pool
@@ -32,6 +33,9 @@ def _share_one_arena() -> None:
 class Cpu:
     name = "cpu"
     tf32 = False
+    lanes = 1
+    half_types: frozenset[np.dtype[Any]] = frozenset()
+    marks_failed_rows = False
 
     def __init__(self, threads: int, engine: Engine = "auto") -> None:
         self._pool, self._engine = Pool(threads), engine
@@ -55,14 +59,29 @@ class Cpu:
         _share_one_arena()
         return open_session(graph, weights, session_options(), "CPUExecutionProvider")
 
-    def buffer(self, shape: tuple[int, ...]) -> Array:
-        return np.empty(shape, np.float32)
+    def chain(self, steps: Sequence[Step]) -> "CpuChain":
+        return CpuChain(steps, self._pool, self._turn)
 
-    def run(self, steps: Sequence[Step], x: Rows, extras: dict[str, Array]) -> Array:
+    def buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return np.empty(shape, dtype)
+
+    def alive(self) -> bool:
+        return True
+
+    def report(self, model: str, precision: Precision) -> None:
+        """A CPU has nothing to add."""
+
+
+class CpuChain(NamedTuple):
+    steps: Sequence[Step]
+    pool: Pool
+    turn: threading.Lock
+
+    def run(self, x: Rows, extras: dict[str, Array]) -> Array:
         """A session has no threads of its own. The pool's threads each take some of the rows, or of the sequences."""
-        x = joined(x)
-        count = min(self._pool.helpers + 1, len(x), x.size // x.shape[-1] // _TOKENS_PER_THREAD)
-        with self._turn:
+        x, steps = joined(x), self.steps
+        count = min(self.pool.helpers + 1, len(x), x.size // x.shape[-1] // _TOKENS_PER_THREAD)
+        with self.turn:
             # Edits count through the whole batch, so a batch with edits is not cut.
             if count < 2 or "places" in extras:
                 return _run_steps(steps, x, extras)
@@ -71,22 +90,22 @@ class Cpu:
                 rows = slice(number * len(x) // count, (number + 1) * len(x) // count)
                 return _run_steps(steps, x[rows], {name: extra[rows] for name, extra in extras.items()})
 
-            return np.concatenate(self._pool.map(run_piece, range(count)))
+            return np.concatenate(self.pool.map(run_piece, range(count)))
 
-    def alive(self) -> bool:
-        return True
+    def run_together(self, batches: Sequence[tuple[Rows, dict[str, Array]]]) -> list[Array]:
+        return [self.run(x, extras) for x, extras in batches]
 
 
 def _run_steps(steps: Sequence[Step], x: Array, extras: dict[str, Array]) -> Array:
     y, refused = x, []
-    for session, names, is_linear in steps:
-        if (at_risk := rows_at_risk(y, is_linear)) is not None:
+    for step in steps:
+        if (at_risk := rows_at_risk(y, step.is_linear)) is not None:
             refused.append(at_risk)
         feeds = {"x": y}
-        for name in names:
+        for name in step.extras:
             feeds[name] = x if name == "skip" else extras[name]
         # The public `run` repeats these checks in Python, which a one-token request pays for in full.
-        y = session._sess.run(_OUTPUTS, feeds, None)[0]
+        y = step.session._sess.run(_OUTPUTS, feeds, None)[0]
     for rows in refused:
         y[rows] = np.nan
     return y

@@ -11,6 +11,7 @@ import numpy as np
 import onnxruntime as ort
 
 from ..format.matrix import Array as Array
+from ..format.weight_formats import Precision
 
 Engine = Literal["auto", "onnxruntime"]
 # A batch, whole or as pieces to be joined along their first axis.
@@ -26,26 +27,43 @@ ONNX_TYPES: dict[np.dtype[Any], int] = {
 class Step(NamedTuple):
     """One loaded stage."""
 
+    name: str
     session: ort.InferenceSession
     extras: tuple[str, ...]  # These are its inputs beside `x`.
     is_linear: bool  # It has no norm or activation, which could hide an overflow.
+    width: int | None  # This is the width of its output, or None if it reads neurons.
+    widest: int  # As far as can be told, no tensor in it has more values than this for each token.
+
+
+class Chain(Protocol):
+    """Steps that are ready to run. Each one's `y` is the next one's `x`, and any may take the first `x` as `skip`."""
+
+    def run(self, x: Rows, extras: dict[str, Array]) -> Array: ...
+
+    def run_together(self, batches: Sequence[tuple[Rows, dict[str, Array]]]) -> list[Array]:
+        """Runs one batch on each of the device's lanes, all in flight at once."""
 
 
 class Device(Protocol):
     name: str
     tf32: bool
-    batch_tokens: int  # the default token budget
+    batch_tokens: int  # This is the default token budget.
+    lanes: int  # This many batches can be in flight at once, each from a thread of its own.
+    half_types: frozenset[np.dtype[Any]]  # Beside float32, it takes rows of these types, and answers in the same.
+    marks_failed_rows: bool  # If any value of a result's row is not finite, it makes the whole row NaN.
 
     def open(self, graph: bytes, weights: Weights) -> ort.InferenceSession: ...
 
-    def buffer(self, shape: tuple[int, ...]) -> Array:
-        """An uninitialised float32 array in the memory that this device reads fastest."""
+    def chain(self, steps: Sequence[Step]) -> Chain: ...
 
-    def run(self, steps: Sequence[Step], x: Rows, extras: dict[str, Array]) -> Array:
-        """Feeds each step's `y` to the next as `x`, and the first `x` to any as `skip`. Threads take turns."""
+    def buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """An uninitialised array in the memory that this device reads fastest."""
 
     def alive(self) -> bool:
         """Whether it can still compute, after a run has failed."""
+
+    def report(self, model: str, precision: Precision) -> None:
+        """Logs what an operator should know of a model that has just loaded."""
 
 
 def joined(x: Rows) -> Array:

@@ -47,7 +47,12 @@ class Graphs:
             raise LoadError(f"layer {self._spec.name} does not load on {self._device.name}: {error}") from error
         extras = tuple(graph_input.name for graph_input in session.get_inputs() if graph_input.name != "x")
         is_linear = name in ("down", "edit", "read") or (name == "post" and not weights)
-        return Step(session, extras, is_linear)
+        spec = self._spec
+        widths = {"pre": spec.d_in, "up": spec.d_hidden, "edit": spec.d_hidden, "read": None}
+        # A module of the user's own does not say how wide it is inside, but its matrices do.
+        sides = [side for tensor in weights.values() if tensor.ndim > 1 for side in tensor.shape]
+        widest = max(spec.d_in, spec.d_out, spec.d_hidden or 0, *sides)
+        return Step(name, session, extras, is_linear, widths.get(name, spec.d_out), widest)
 
 
 @functools.lru_cache(maxsize=1)

@@ -13,7 +13,7 @@ from .device import Array, Device
 from .graphs import Graphs
 from .heap import release_free_pages
 from .neurons import NeuronWeights
-from .program import Program
+from .program import Program, SessionChain
 
 
 def row_errors(actual: Array, expected: Array) -> Array:
@@ -71,11 +71,21 @@ class LoadedLayer:
         for part, program in self.programs.items():
             expected = read_array(self._folder, self.spec.reference.outputs[part])
             self._compare(part, program, program.run(x), expected, tolerance)
+            if isinstance(program, SessionChain) and program.device.lanes > 1:
+                self._replay_in_flight(part, program, x, expected, tolerance)
             if self.spec.d_hidden:
                 editor = self.neuron_programs[NeuronUse(part, edits=True, reads=False)]
                 self._compare(part, program, editor.run(x, **no_edits), expected, tolerance)
         if self.spec.d_hidden:
             self._check_neurons()
+
+    def _replay_in_flight(self, part: Part, program: SessionChain, x: Array, expected: Array, tolerance: float) -> None:
+        """Each batch has the stored rows in another place, so one that gets another's memory gives wrong answers."""
+        lanes = program.device.lanes
+        for first in (1, 1 + lanes):  # The first round grows the buffers, which may make the card wait.
+            batches = [np.concatenate([-x[:1].repeat(first + lane, axis=0), x]) for lane in range(lanes)]
+            for y in program.run_together(batches):
+                self._compare(part, program, y, expected, tolerance)
 
     def _compare(self, part: Part, program: Program, y: Array, expected: Array, tolerance: float) -> None:
         name, d_out = self.spec.name, self.spec.d_out

@@ -9,7 +9,7 @@ import numpy as np
 from .device import Array
 
 # A row of this length leaves room to square it, or to add another like it first.
-_LONGEST_ROW = 4e18
+LONGEST_ROW = 4e18
 
 
 def rows_at_risk(x: Array, is_linear: bool) -> Array | None:
@@ -17,9 +17,9 @@ def rows_at_risk(x: Array, is_linear: bool) -> Array | None:
 
     A linear stage passes an overflow of its own on, so only a row that has already overflowed is at risk there.
     """
-    if x.dtype == np.float32 and np.vdot(x, x) < _LONGEST_ROW**2:
+    if x.dtype == np.float32 and np.vdot(x, x) < LONGEST_ROW**2:
         return None
     wide = x.astype(np.float64).reshape(len(x), -1, x.shape[-1])
     lengths = np.sqrt(np.einsum("rtw,rtw->rt", wide, wide))
-    at_risk: Array = ~(lengths < (np.inf if is_linear else _LONGEST_ROW)).all(axis=1)
+    at_risk: Array = ~(lengths < (np.inf if is_linear else LONGEST_ROW)).all(axis=1)
     return at_risk if at_risk.any() else None

@@ -1,6 +1,6 @@
 """What one batch runs."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,6 +18,7 @@ class Program(Hashable, Protocol):
     d_in: int
     d_out: int
     d_hidden: int  # This is 0 unless the program edits or reads the hidden layer.
+    widest: int  # Its largest tensor has this many values for each token.
 
     def run(self, x: Rows, **extras: Array) -> Array:
         """[tokens, d_in] -> [tokens, d_out], or [sequences, tokens, d_in] -> [sequences, tokens, d_out]
@@ -25,6 +26,7 @@ class Program(Hashable, Protocol):
         A sequence program takes `mask`, which is true for real tokens. One that edits takes `places`, which index the
         flat hidden layer, and their `values`. One that reads takes `chosen` [tokens, count], and gives pairs of an
         index and its activation as [tokens, count, 2]. A -1 in column k asks for the neuron with the kth largest size.
+        Any other gives rows of the type that it was given, which is float32 or one of the device's `half_types`.
         """
 
 
@@ -39,7 +41,18 @@ class SessionChain:
     d_out: int
     d_hidden: int = 0
 
+    def __post_init__(self) -> None:
+        self.widest = max(self.d_in, *(step.widest for step in self.steps))
+        self._chain = self.device.chain(self.steps)
+
     def run(self, x: Rows, **extras: Array) -> Array:
+        return self._chain.run(x, self._with_mask(x, extras))
+
+    def run_together(self, batches: Sequence[Array]) -> list[Array]:
+        """Runs one batch on each of the device's lanes, all in flight at once."""
+        return self._chain.run_together([(x, self._with_mask(x, {})) for x in batches])
+
+    def _with_mask(self, x: Rows, extras: dict[str, Array]) -> dict[str, Array]:
         if self.kind == "sequence" and "mask" not in extras:
             extras["mask"] = np.ones(np.shape(x)[:2], bool)
-        return self.device.run(self.steps, x, extras)
+        return extras

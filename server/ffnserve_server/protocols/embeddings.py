@@ -8,6 +8,7 @@ import numpy as np
 
 from ..core.request import FLOAT32, Lengths
 from ..core.ticket import Steps, Ticket
+from ..core.validation import all_finite
 from ..engine import Array
 from ..errors import RequestError, quoted, wrong_width
 from .json_writing import write_array, write_sequences
@@ -79,10 +80,10 @@ class Embeddings:
 
     def pack(self, output: Array) -> Array:
         """The real rows' results [tokens, width] -> a row for each that was sent, in the reply's type"""
-        if self.dtype is not FLOAT32:
+        if output.dtype != self.dtype:
             with np.errstate(over="ignore"):
-                output = output.astype(self.dtype, copy=False)
-            if self.dtype.itemsize < 4 and not np.isfinite(output).all():
+                output = output.astype(self.dtype)
+            if self.dtype.itemsize < 4 and not all_finite(output):
                 raise RequestError("non_finite_result", f"the result is too large for {self.dtype}; send float32")
         return self.with_padding(output)
 
