@@ -15,7 +15,7 @@ FROM source AS cpu-packages
 RUN pip install --constraint requirements/pins.txt ".[cpu]"
 
 FROM source AS cuda-packages
-RUN pip install --constraint requirements/pins.txt ".[cuda]"
+RUN pip install --constraint requirements/pins.txt --constraint requirements/nvidia.txt ".[cuda]"
 
 FROM cpu-packages AS export-packages
 RUN pip install --constraint requirements/pins.txt ".[cpu,export]" \
@@ -41,4 +41,5 @@ COPY --from=cpu-packages /opt/venv /opt/venv
 
 FROM serving AS cuda
 COPY --from=cuda-packages /opt/venv /opt/venv
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver's libraries here, and leaves it to the image to find them.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility

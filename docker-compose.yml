@@ -26,7 +26,8 @@ services:
     deploy:
       resources:
         reservations:
-          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+          # The server uses one card. For more, list them here, and give --device cuda:0,1 above.
+          devices: [{driver: nvidia, device_ids: ["${FFNSERVE_CARD:-0}"], capabilities: [gpu]}]
 
   # These serve only the repository. Their layers must agree with the map in deploy/nginx.conf.
   shard-0:
