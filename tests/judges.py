@@ -5,6 +5,8 @@ from collections import defaultdict
 import torch
 import transformers
 
+from tests.support import randomised
+
 # model_type: (stacks, where the block starts, where the MLP starts, where the MLP ends); "" is the layer itself.
 LLAMA = ({"": "layers"}, "post_attention_layernorm", "mlp", "mlp")
 BERT = ({"": "encoder.layer"}, "intermediate", "intermediate", "output.dense")
@@ -31,6 +33,11 @@ JUDGES = {
     "olmo2": ({"": "layers"}, "mlp", "mlp", "mlp"),
     **dict.fromkeys(("gemma2", "gemma3_text"), GEMMA2),
     "gemma3": ({"": "language_model.layers"}, *GEMMA2[1:]),
+    **dict.fromkeys(("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe", "minimax_m2", "phimoe"), LLAMA),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe", "gpt_oss"), LLAMA),
+    "granitemoe": (*LLAMA[:2], "block_sparse_moe", "block_sparse_moe"),
+    "llama4_text": (*LLAMA[:2], "feed_forward", "feed_forward"),
+    "llama4": ({"": "language_model.model.layers"}, LLAMA[1], "feed_forward", "feed_forward"),
 }
 # Each config takes those of these that it knows.
 SIZES = (
@@ -40,7 +47,40 @@ SIZES = (
     | dict.fromkeys(("num_attention_heads", "num_key_value_heads", "decoder_attention_heads"), 2)
     | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 1)
     | {"vocab_size": 50, "image_size": 32, "patch_size": 16, "max_source_positions": 8, "use_parallel_residual": False}
+    | dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts"), 16)
+    | {"moe_intermediate_size": 12, "shared_expert_intermediate_size": 20, "intermediate_size_mlp": 28}
 )
+_LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4}
+_GROUPS = {
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.7,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 1,
+}
+_LINEAR_ATTENTION = {
+    f"linear_{size}": 2 for size in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+}
+_LLAMA4 = {"num_experts_per_tok": 2, "interleave_moe_layer_step": 2, "head_dim": 8}
+# None of these is its family's default. Where a family can mix dense layers in, it does.
+MIXTURES = {
+    "mixtral": {"num_experts_per_tok": 3, "hidden_act": "gelu"},
+    "qwen2_moe": {"num_experts_per_tok": 3, "norm_topk_prob": True, "mlp_only_layers": [1]},
+    "qwen3_moe": {"num_experts_per_tok": 3, "norm_topk_prob": True, "decoder_sparse_step": 2},
+    "qwen3_next": {"num_experts_per_tok": 3, "norm_topk_prob": False, "full_attention_interval": 2} | _LINEAR_ATTENTION,
+    "olmoe": {"num_experts_per_tok": 3, "norm_topk_prob": True},
+    "granitemoe": {"num_experts_per_tok": 3, "residual_multiplier": 0.22},
+    "deepseek_v2": {"num_experts_per_tok": 3, "topk_method": "group_limited_greedy", "mlp_bias": True}
+    | _GROUPS
+    | _LATENT,
+    "deepseek_v3": {"num_experts_per_tok": 3} | _GROUPS | _LATENT,
+    "glm4_moe": {"num_experts_per_tok": 3, "norm_topk_prob": False} | _GROUPS,
+    "minimax_m2": {"num_experts_per_tok": 3, "head_dim": 8},
+    "gpt_oss": {"num_experts_per_tok": 3, "swiglu_limit": 0.9, "swiglu_alpha": 1.3},
+    "llama4_text": _LLAMA4,
+    "llama4": _LLAMA4,
+    "phimoe": {"router_jitter_noise": 0.2},
+}
 
 
 def small_config(model_type, **settings):
@@ -51,7 +91,14 @@ def small_config(model_type, **settings):
     towers = {
         name: known(getattr(default, name)) for name in ("text_config", "vision_config") if hasattr(default, name)
     }
-    return transformers.AutoConfig.for_model(model_type, **(towers or known(default)) | settings)
+    sizes = towers or known(default)
+    sizes.get("text_config", sizes).update(MIXTURES.get(model_type, {}))
+    return transformers.AutoConfig.for_model(model_type, **sizes | settings)
+
+
+def small_model(model_type, **settings):
+    auto = transformers.AutoModelForImageTextToText if model_type == "llama4" else transformers.AutoModel
+    return randomised(auto.from_config(small_config(model_type, **settings)))
 
 
 def sample_inputs(model):

@@ -29,6 +29,7 @@ ROOT = Path(__file__).parent.parent
 FFNSERVE = str(Path(sys.executable).with_name("ffnserve"))
 JSON, NPY, RAW = "application/json", "application/x-npy", "application/octet-stream"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXT = "Michael Jordan plays the sport of basketball, and Michael Phelps won 23 gold medals in the pool."
@@ -60,8 +61,9 @@ def randomised(module, seed=0):
     """Fresh norms, biases and spatial weights are ones and zeros, which hide mistakes."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for parameter in module.parameters():
-            scale = 0.5 if parameter.ndim < 2 else parameter.shape[-1] ** -0.5
+        choice_biases = [buffer for name, buffer in module.named_buffers() if name.endswith("_bias")]
+        for parameter in [*module.parameters(), *choice_biases]:
+            scale = 0.5 if parameter.ndim < 2 else max(1, parameter.shape[-1]) ** -0.5
             parameter.copy_(torch.randn(parameter.shape, generator=generator) * scale)
     return module.eval()
 

@@ -2,5 +2,7 @@
 
 from .feed_forward import Block, FeedForward
 from .gmlp import GMLP, SpatialGatingUnit
+from .mixture import MixtureOfExperts
+from .routing import Routing
 
-__all__ = ["GMLP", "Block", "FeedForward", "SpatialGatingUnit"]
+__all__ = ["GMLP", "Block", "FeedForward", "MixtureOfExperts", "Routing", "SpatialGatingUnit"]

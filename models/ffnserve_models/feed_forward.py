@@ -6,6 +6,7 @@ Shazeer, "GLU Variants Improve Transformer": https://arxiv.org/abs/2002.05202
 
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +65,7 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    """An MLP, F, with its norms and residual.
+    """An MLP, F, with its norms and residual. F is a FeedForward or a MixtureOfExperts.
 
     pre: x + F(norm(x))    post: norm(x + F(x))    sandwich: x + norm(F(norm(x)))    out: x + norm(F(x))
 
@@ -74,7 +75,7 @@ class Block(nn.Module):
 
     def __init__(
         self,
-        mlp: FeedForward,
+        mlp: Any,
         norm: str | None = "layer",
         placement: str = "pre",
         *,

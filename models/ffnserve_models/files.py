@@ -147,7 +147,8 @@ class _Pickled:
             raise CheckpointError(
                 f"{name} of {files.label} is damaged, or holds more than tensors and is not safe to load"
             ) from error
-        self.keys, self.get_tensor = tensors.keys, tensors.__getitem__
+        self.keys = tensors.keys
+        self.get_tensor = self.get_slice = tensors.__getitem__
 
 
 class Tensors:
@@ -171,10 +172,17 @@ class Tensors:
 
     def __getitem__(self, name: str) -> torch.Tensor:
         """The tensor, widened to float32."""
+        return self.part(name, None)
+
+    def part(self, name: str, index: int | None) -> torch.Tensor:
+        """One entry along the tensor's first axis, or all of it, in float32. The rest is not read."""
         if name not in self:
             raise CheckpointError(f"{self._files.label} has no tensor {name}")
         with self._open(self.locations[name]) as file:
-            tensor: torch.Tensor = file.get_tensor(name)
+            try:
+                tensor: torch.Tensor = file.get_tensor(name) if index is None else file.get_slice(name)[index]
+            except IndexError:
+                raise CheckpointError(f"{name} of {self._files.label} has no entry {index}") from None
             if tensor.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
                 raise CheckpointError(f"{name} is stored as {tensor.dtype}; quantised checkpoints are not supported")
             return tensor.to(torch.float32, copy=True)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .checkpoint import Checkpoint
 from .feed_forward import Block
 from .files import CheckpointError
+from .mixture import MixtureOfExperts
 
 _HEADS = ("lm_head", "embed_out")
 _EMBEDDINGS = ("wte", "embed_tokens", "shared", "word_embeddings", "tok_embeddings")
@@ -36,16 +37,20 @@ class Vocabulary:
         self.tokens: list[str] = tokenizer.decode_batch(ids, skip_special_tokens=False)
 
     def promoted(self, layer: str, block: nn.Module, count: int) -> tuple[Tensor, Tensor] | None:
-        """Scores and token ids, each [d_ff, count]. None for an encoder's layer, which never reaches the output."""
+        """Scores and token ids, each [neurons, count]. None for an encoder's layer, which never reaches the output."""
         assert isinstance(block, Block)
         if layer.startswith("encoder."):
             return None
-        writes = block.mlp.down_proj.weight.T
+        mlps = block.mlp._every_expert() if isinstance(block.mlp, MixtureOfExperts) else [block.mlp]
+        best = [found for mlp in mlps for found in self._best(layer, block, mlp.down_proj.weight.T, count)]
+        return torch.cat([values for values, _ in best]), torch.cat([indices for _, indices in best])
+
+    def _best(self, layer: str, block: Block, writes: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
+        """`writes` is [neurons, d_model]."""
         if writes.shape[1] != self._matrix.shape[1]:
             raise CheckpointError("--vocab needs a model whose layers are as wide as its embeddings")
         # A norm's division is the same for every token of the vocabulary, so only its centring and gain count.
         for gain in (block.output_norm and block.output_norm.weight, self._checkpoint.final_gain(layer)):
             if gain is not None:
                 writes = (writes - writes.mean(1, keepdim=True) * (self._checkpoint.family.norm == "layer")) * gain
-        best = [(some @ self._matrix.T).topk(min(count, len(self.tokens))) for some in writes.split(_NEURONS_AT_ONCE)]
-        return torch.cat([each.values for each in best]), torch.cat([each.indices for each in best])
+        return [(some @ self._matrix.T).topk(min(count, len(self.tokens))) for some in writes.split(_NEURONS_AT_ONCE)]

@@ -1,11 +1,10 @@
 import pytest
-import transformers
 
 from ffnserve_models.checkpoint import Checkpoint
 from ffnserve_models.families import FAMILIES
 from ffnserve_models.files import Files
-from tests.judges import observe, sample_inputs, small_config
-from tests.support import computed, randomised, row_error
+from tests.judges import MIXTURES, observe, sample_inputs, small_model
+from tests.support import computed, row_error
 
 VARIANTS = [
     ("t5", {"feed_forward_proj": "gated-gelu"}),
@@ -15,13 +14,19 @@ VARIANTS = [
     ("modernbert", {"mlp_bias": True, "norm_bias": True}),
     ("gemma", {"hidden_act": "gelu"}),
     ("bert", {"hidden_act": "relu", "layer_norm_eps": 0.1}),
+    ("deepseek_v2", {"topk_method": "greedy", "norm_topk_prob": True}),
+    ("deepseek_v3", {"n_group": 1, "topk_group": 1, "n_shared_experts": 0}),
+    *((name, {"norm_topk_prob": False}) for name in ("qwen2_moe", "qwen3_moe", "olmoe")),
+    # transformers can also save a mixture as it holds it, with its experts stacked.
+    *((name, {"save_original_format": False}) for name in MIXTURES),
 ]
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")  # transformers builds shared experts of no width.
 @pytest.mark.parametrize(("model_type", "settings"), [*((name, {}) for name in FAMILIES), *VARIANTS], ids=str)
 def test_both_parts_of_every_family_match_transformers(tmp_path, model_type, settings):
-    model = randomised(transformers.AutoModel.from_config(small_config(model_type, **settings)))
-    model.save_pretrained(tmp_path)
+    model = small_model(model_type, **settings)
+    model.save_pretrained(tmp_path, save_original_format=settings.get("save_original_format", True))
     checkpoint, seen = Checkpoint(Files(str(tmp_path))), observe(model, **sample_inputs(model))
     assert {(layer, part) for layer in checkpoint.layers for part in ("block", "mlp")} == set(seen)
     for (layer, part), (x, y) in seen.items():

@@ -1,0 +1,116 @@
+"""A mixture of experts: many small FFNs, of which each token takes a few."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from .feed_forward import FeedForward
+from .routing import Router, Routing
+
+
+class ClampedFeedForward(FeedForward):
+    """gpt-oss's SwiGLU: (up + 1) * gate * sigmoid(alpha * gate), with gate at most `limit` and up within it."""
+
+    def __init__(self, d_model: int, d_ff: int, bias: bool, alpha: float, limit: float) -> None:
+        super().__init__(d_model, d_ff, "swiglu", bias=bias)
+        self.alpha, self.limit = alpha, limit
+
+    def _up(self, x: Tensor) -> Tensor:
+        assert self.gate_proj is not None
+        gate = self.gate_proj(x).clamp(max=self.limit)
+        hidden: Tensor = (self.up_proj(x).clamp(-self.limit, self.limit) + 1) * gate * torch.sigmoid(self.alpha * gate)
+        return hidden
+
+
+class MixtureOfExperts(nn.Module):
+    """The weighted sum of each token's `top_k` experts, plus the shared experts if there are any.
+
+    The shared experts are one FFN with `d_shared` neurons. With `shared_gate`, each token scales their output by the
+    sigmoid of a projection. `bias` gives the router and the routed experts biases. `clamp` is a pair of alpha and a
+    limit, for gpt-oss's form of "swiglu".
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_ff: int,
+        experts: int,
+        top_k: int,
+        activation: str = "swiglu",
+        *,
+        routing: Routing | None = None,
+        bias: bool = False,
+        d_shared: int = 0,
+        shared_gate: bool = False,
+        clamp: tuple[float, float] | None = None,
+    ) -> None:
+        super().__init__()
+        if clamp and activation != "swiglu":
+            raise ValueError(f"clamp is a form of swiglu, and activation is {activation!r}")
+        if shared_gate and not d_shared:
+            raise ValueError("shared_gate needs shared experts; give d_shared")
+        self.d_model = self.d_out = d_model
+        self.d_ff, self.activation, self.clamp = d_ff, activation, clamp
+        self.router = Router(d_model, experts, top_k, routing or Routing(), bias)
+        self.experts = nn.ModuleList(self._new_expert(d_ff, bias) for _ in range(experts))
+        self.shared = self._new_expert(d_shared, bias=False) if d_shared else None
+        self.shared_gate = nn.Linear(d_model, 1, bias=False) if shared_gate else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[..., d_model] -> [..., d_model]"""
+        rows, weigh_inputs = x.reshape(-1, x.shape[-1]), self.router.routing.weigh_inputs
+        indices, weights = self.router.choose(self.router(rows))
+        y = torch.zeros_like(rows)
+        for number in indices.unique().tolist():
+            tokens, slots = torch.where(indices == number)
+            expert, weight = self.experts[number], weights[tokens, slots, None]
+            output = expert(rows[tokens] * weight) if weigh_inputs else expert(rows[tokens]) * weight
+            y.index_add_(0, tokens, output.to(y.dtype))
+        if self.shared is not None:
+            y = y + self.shared(rows) * self._shared_weight(rows)
+        return y.reshape(x.shape)
+
+    def _shared_weight(self, rows: Tensor) -> Tensor:
+        """[tokens, d_model] -> [tokens, 1]"""
+        return torch.ones_like(rows[:, :1]) if self.shared_gate is None else torch.sigmoid(self.shared_gate(rows))
+
+    def _every_expert(self) -> Iterator[FeedForward]:
+        """They come in the order of their neurons: the routed ones, and then the shared."""
+        for expert in self.experts:
+            assert isinstance(expert, FeedForward)
+            yield expert
+        if self.shared is not None:
+            yield self.shared
+
+    def _new_expert(self, d_ff: int, bias: bool) -> FeedForward:
+        if self.clamp:
+            return ClampedFeedForward(self.d_model, d_ff, bias, *self.clamp)
+        return FeedForward(self.d_model, d_ff, self.activation, bias=bias)
+
+    def _expert_with(self, state: dict[str, Tensor]) -> FeedForward:
+        """An expert of this mixture's kind. Raises RuntimeError if the tensors do not make one."""
+        with torch.device("meta"):
+            expert = self._new_expert(len(state["up_proj.weight"]), bias="up_proj.bias" in state)
+        expert.load_state_dict(state, assign=True)
+        return expert.eval()
+
+
+class ExpertsOnDisk(nn.ModuleList):
+    """Stands for a mixture's experts, and reads one whenever it is asked for. So only that one is in memory."""
+
+    def __init__(self, count: int, read: Callable[[int], FeedForward]) -> None:
+        super().__init__()
+        self._count, self._read = count, read
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, number: int) -> FeedForward:  # type: ignore[override]
+        return self._read(number)
+
+    def __iter__(self) -> Iterator[FeedForward]:
+        return map(self._read, range(self._count))
+
+    def __repr__(self) -> str:
+        return f"ExpertsOnDisk({self._count})"
