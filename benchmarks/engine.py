@@ -40,6 +40,16 @@ def read_everything(code):
     start.store(sum(totals[1:], totals[0]))
 
 
+def read_in_streams(code):
+    """Some cores read fastest from several places at once, with no prefetching."""
+    start, quarter = code.arguments[0].viewed(F32), code.arguments[1] // 4
+    totals = [code.variable(code.constant(0, F32, code.lanes)) for _ in range(4)]
+    for index in code.range(0, quarter, 16):
+        for number, total in enumerate(totals):
+            total.set(total + (start + quarter * number + index).load(code.lanes))
+    start.store(sum(totals[1:], totals[0]))
+
+
 def multiply_in_registers(code):
     start, count = code.arguments[0].viewed(F32), code.arguments[1]
     factor, *firsts = [(start + number * code.lanes).load(code.lanes) for number in range(CHAINS + 1)]
@@ -60,11 +70,12 @@ def limits():
     """One core's bytes a second from memory, and its fp32 operations a second, at their best."""
     compiler, values, found = compiler_for(Target.host()), memory.allocate((1 << 27,), np.float32), []
     values[:] = 0
-    for generator, count in ((read_everything, len(values)), (multiply_in_registers, 10_000_000)):
+    work = {read_everything: len(values), read_in_streams: len(values), multiply_in_registers: 10_000_000}
+    for generator, count in work.items():
         address = compiler.function(generator, (ADDRESS, I64))
         function = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(address)
         found.append(count / min(seconds_of(lambda: function(values.ctypes.data, count)) for _ in range(40)))  # noqa: B023
-    return 4 * found[0], 2 * CHAINS * compiler.target.lanes * found[1]
+    return 4 * max(found[:2]), 2 * CHAINS * compiler.target.lanes * found[2]
 
 
 def exported(folder, shape):

@@ -13,12 +13,14 @@ import torch
 from torch import nn
 
 from ffnserve_export.formulas import formula_of
+from ffnserve_export.mixtures import described
 from ffnserve_export.rounding import packed, rounded
 from ffnserve_export.storing import TORCH_TYPES
-from ffnserve_models import FeedForward
+from ffnserve_models import FeedForward, MixtureOfExperts
 from ffnserve_server.engine.cpu import Cpu
 from ffnserve_server.engine.kernels import memory, program
 from ffnserve_server.engine.kernels.feed_forward import FeedForwardKernels
+from ffnserve_server.engine.kernels.mixture import MixtureKernels
 from ffnserve_server.engine.kernels.target import Target
 from ffnserve_server.format.weight_formats import FORMATS
 
@@ -56,9 +58,22 @@ def rigged(target=HOST, side="last"):
 
 def on_kernels(block, storage="fp32", threads=1):
     """The block's kernels, and a float64 copy of it whose matrices have the values that were stored."""
-    weight_format, exact, tensors = FORMATS[storage], copy.deepcopy(block).double(), {}
-    for path, parameter in exact.named_parameters():
-        name, values = path.removeprefix("mlp."), parameter.detach().float()
+    exact, mlp, kernels = copy.deepcopy(block).double(), getattr(block, "mlp", block), Cpu(threads).kernels
+    spec = SimpleNamespace(d_in=mlp.d_model, d_out=mlp.d_out, d_hidden=mlp.d_ff, formula=formula_of(block))
+    if not isinstance(mlp, MixtureOfExperts):
+        tensors = {name.removeprefix("mlp."): tensor for name, tensor in _stored(exact, FORMATS[storage]).items()}
+        return FeedForwardKernels(kernels, spec, spec.formula, tensors), exact
+    experts = [_stored(expert, FORMATS[storage]) for expert in getattr(exact, "mlp", exact)._every_expert()]
+    spec.storage, spec.mixture = storage, described(mlp, ["0" * 32 + ".safetensors"] * len(experts))
+    state = block.state_dict(prefix="mlp." if block is mlp else "")
+    return MixtureKernels(kernels, spec, {name: state[name].numpy() for name in state}, experts.__getitem__), exact
+
+
+def _stored(exact, weight_format):
+    """The module's tensors as a folder holds them. Its matrices are changed to the values that were stored."""
+    tensors = {}
+    for name, parameter in exact.named_parameters():
+        values = parameter.detach().float()
         if values.ndim == 1:
             tensors[name] = values.numpy()
         elif weight_format.is_integer:
@@ -70,11 +85,9 @@ def on_kernels(block, storage="fp32", threads=1):
             centred = codes.double() - (weight_format.zero if zeros is None else zeros[..., None].double())
             parameter.data = (centred * scales[..., None]).flatten(1)[:, : values.shape[1]]
         else:
-            parameter.data = values.to(TORCH_TYPES[storage]).double()
+            parameter.data = values.to(TORCH_TYPES[weight_format.name]).double()
             tensors[name] = parameter.data.float().numpy().astype(weight_format.dtype)
-    mlp = getattr(block, "mlp", block)
-    spec = SimpleNamespace(d_in=mlp.d_model, d_out=mlp.d_out, d_hidden=mlp.d_ff)
-    return FeedForwardKernels(Cpu(threads).kernels, spec, formula_of(block), tensors), exact
+    return tensors
 
 
 def run(layer, x, part="block", **extras):

@@ -10,7 +10,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from ffnserve_models import Block, FeedForward
+from ffnserve_models import Block, FeedForward, MixtureOfExperts, Routing
 from ffnserve_models.feed_forward import ACTIVATIONS, GATED, PLACEMENTS
 from ffnserve_models.sparse import NORMALISATIONS, SparseCoder, SparseMLP
 from ffnserve_server.engine import row_errors
@@ -64,7 +64,7 @@ def test_any_block_matches_float64_with_its_neurons_and_edits(target, storage, b
         ]
     for actual, function in found:
         assert row_errors(actual, in_float64(function, x)).max() < tolerance(storage)
-    weights, neuron = layer.neuron_weights(), place % d_ff
+    weights, neuron = layer.neuron_weights(0), place % d_ff
     assert np.allclose(weights.up.row(neuron), exact.mlp.up_proj.weight[neuron].detach(), rtol=1e-6, atol=0)
     assert np.allclose(weights.down.column(neuron), exact.mlp.down_proj.weight[:, neuron].detach(), rtol=1e-6, atol=0)
 
@@ -194,6 +194,10 @@ def test_every_kernel_compiles_for_neon(monkeypatch):
     with rigged(NEON):
         for block, storage in [*((blocks[0], name) for name in FORMATS), *((block, "bf16") for block in blocks[1:])]:
             on_kernels(block, storage)[0].program("block", edits=True)
+        for rule in (Routing("sparse_mixer"), Routing("sigmoid", choice_bias=True, groups=2, group_best=2)):
+            mixture = MixtureOfExperts(8, 40, 4, 2, routing=rule, d_shared=8, shared_gate=True, clamp=(1.7, 7.0))
+            for reads in (False, True):
+                on_kernels(mixture, "bf16")[0].program("block", edits=True, reads=reads)
     aarch64 = (183).to_bytes(2, "little")
     assert len(objects) > 30
     assert all(code[:4] == b"\x7fELF" and code[18:20] == aarch64 for code in objects)

@@ -24,19 +24,8 @@ class Job:
     """`rows` is [tokens, d_in] in a type that the device takes, all finite, with any sequences back to back."""
 
     __slots__ = (
-        *(
-            "compute_seconds",
-            "computed",
-            "counted_until",
-            "done",
-            "error",
-            "lengths",
-            "output",
-            "plan",
-            "queued",
-            "rows",
-        ),
-        *("sequences_taken", "started", "taken", "ticket", "tokens"),
+        *("choices", "compute_seconds", "computed", "counted_until", "done", "error", "lengths", "output", "plan"),
+        *("queued", "rows", "sequences_taken", "started", "taken", "ticket", "tokens"),
     )
 
     def __init__(self, ticket: Ticket, plan: Plan, rows: Array, lengths: Sequence[int] | None) -> None:
@@ -50,6 +39,7 @@ class Job:
         self.done = False
         self.output = NO_ROWS  # For a reading, each index is followed by its activation.
         self.error: RequestError | None = None
+        self.choices: list[Array] | None = None  # If this is a list, each batch adds the experts that its rows chose.
 
 
 Batch = list[Piece[Job]]
@@ -77,6 +67,8 @@ def _run(batch: Batch) -> Failures:
     else:
         y = key.program.run(inputs)
         outputs = _split(y, inputs)
+    if batch[0].job.choices is not None:
+        _note_choices(batch, inputs)
     # A device that checks its own results leaves only the first column to be looked at.
     columns = 1 if key.program.device.marks_failed_rows else None
     suspect = not all_finite(y[..., :columns])
@@ -93,6 +85,15 @@ def _run(batch: Batch) -> Failures:
                     job.output = np.empty((job.tokens, output.shape[1]), output.dtype)
             job.output[start:stop] = output
     return failures
+
+
+def _note_choices(batch: Batch, inputs: list[Array]) -> None:
+    """The router runs once more. That is little beside the experts, and no engine need know of the counting."""
+    router = batch[0].job.plan.router
+    assert router is not None
+    for (job, _, _), pairs in zip(batch, _split(router.run(inputs), inputs), strict=True):
+        assert job.choices is not None
+        job.choices.append(pairs[:, ::2])
 
 
 def _not_finite(row: int, output: Array) -> RequestError:

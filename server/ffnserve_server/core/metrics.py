@@ -1,15 +1,20 @@
 """One worker's counts, as plain numbers that cost a request almost nothing and that add up across workers."""
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Protocol
+
+import numpy as np
+
+from ..engine import Array
 
 # The names are public: operators' dashboards and alerts use them. Each is preceded by ffnserve_.
 FAMILIES = {
     "requests": ("counter", "Inference requests, by outcome: ok, disconnected, or an error code"),
     "tokens": ("counter", "Tokens computed for requests that succeeded"),
+    "expert_tokens": ("counter", "Tokens that each expert of a mixture has computed, with --expert-metrics"),
     "batch_tokens": ("histogram", "Tokens in a batch"),
     "queue_seconds": ("histogram", "From a request being queued to its first batch"),
     "compute_seconds": ("histogram", "The time of a batch on the device"),
@@ -62,15 +67,23 @@ class Metrics:
         self._earlier = [sample for sample in earlier if FAMILIES[sample[0]][0] != "gauge"]
         self.requests = defaultdict[tuple[str, str], int](int)  # by model, if it is a loaded one, and outcome
         self.tokens = defaultdict[str, int](int)
+        self._expert_tokens = defaultdict[tuple[str, str], Counter[int]](Counter)  # by model and layer, then expert
         self.batch_tokens = Histogram([1 << power for power in range(15)])
         self.queue_seconds, self.compute_seconds = Histogram(_SECONDS), Histogram(_SECONDS)
         self.busy_seconds = 0.0  # A moment in which several batches were in flight counts once.
+
+    def count_experts(self, model: str, layer: str, experts: Array) -> None:
+        """`experts` is [tokens, top_k]."""
+        numbers, counts = np.unique(experts.astype(np.int64), return_counts=True)
+        self._expert_tokens[model, layer].update(dict(zip(numbers.tolist(), counts.tolist(), strict=True)))
 
     def keep_only(self, models: Collection[str]) -> None:
         """Labels stay bounded, however many names come and go."""
         kept = {"", *models}
         self.requests = defaultdict(int, {key: count for key, count in self.requests.items() if key[0] in kept})
         self.tokens = defaultdict(int, {model: count for model, count in self.tokens.items() if model in kept})
+        for key in [key for key in self._expert_tokens if key[0] not in kept]:
+            del self._expert_tokens[key]
         self._earlier = [sample for sample in self._earlier if sample[2].get("model", "") in kept]
 
     def samples(self) -> Iterator[Sample]:
@@ -79,6 +92,9 @@ class Metrics:
             yield "requests", "_total", {"model": model, "outcome": outcome}, count
         for model, count in self.tokens.items():
             yield "tokens", "_total", {"model": model}, count
+        for (model, layer), counts in self._expert_tokens.items():
+            for expert, count in sorted(counts.items()):
+                yield "expert_tokens", "_total", {"model": model, "layer": layer, "expert": str(expert)}, count
         for family in ("batch_tokens", "queue_seconds", "compute_seconds"):
             yield from getattr(self, family).samples(family)
 

@@ -43,9 +43,7 @@ class Model:
         return self.layers[layer]
 
     def hidden_layer(self, name: str, layer: str | None) -> LoadedLayer:
-        if layer is None:
-            self.program(name, None, "block")  # This refuses a model that has several layers.
-        found = next(iter(self.layers.values())) if layer is None else self.layer(name, layer)
+        found = self._named_or_only(name, layer)
         if not found.spec.d_hidden:
             raise RequestError(
                 "no_hidden_layer",
@@ -64,10 +62,31 @@ class Model:
 
     def plan(self, request: Request) -> Plan:
         check_fingerprint(request, self.manifest)
-        if request.edits or request.reading:
-            use = NeuronUse(request.part, edits=bool(request.edits), reads=request.reading is not None)
-            return Plan(request, self.manifest, self.hidden_layer(request.model, request.layer).neuron_programs[use])
-        return Plan(request, self.manifest, self.program(request.model, request.layer, request.part))
+        name, part, reading = request.model, request.part, request.reading
+        if reading and reading.experts:
+            program = self._router(name, request.layer, part)
+        elif request.edits or reading:
+            use = NeuronUse(part, edits=bool(request.edits), reads=reading is not None)
+            program = self.hidden_layer(name, request.layer).neuron_programs[use]
+        else:
+            program = self.program(name, request.layer, part)
+        layer = self._named_or_only(name, request.layer) if self.manifest.kind == "position_wise" else None
+        return Plan(request, self.manifest, program, layer)
+
+    def _named_or_only(self, name: str, layer: str | None) -> LoadedLayer:
+        if layer is not None:
+            return self.layer(name, layer)
+        self.program(name, None, "block")  # This refuses a model that has several layers.
+        return next(iter(self.layers.values()))
+
+    def _router(self, name: str, layer: str | None, part: Part) -> Program:
+        found = self._named_or_only(name, layer)
+        if not found.routers:
+            mixtures = [other for other, loaded in self.layers.items() if loaded.routers]
+            others = f"; these layers are: {describe_layers(mixtures)}" if mixtures else ""
+            message = f"layer {found.spec.name} of model {quoted(name)} is not a mixture of experts{others}"
+            raise RequestError("not_mixture", message)
+        return found.routers[part]
 
     def _whole_programs(self) -> dict[Part, Program]:
         """What runs when no layer is named. FFNs chained without their attention would mean nothing."""

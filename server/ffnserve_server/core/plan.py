@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..engine import Program
+from ..engine import LoadedLayer, Program
 from ..errors import RequestError, quoted
 from ..format.manifest import Manifest
 from .request import FLOAT32, Request
@@ -27,14 +27,22 @@ class Plan:
 
     __slots__ = (
         *("d_in", "edits", "is_sequence", "key", "manifest", "max_tokens", "model_name", "reading", "result_width"),
+        *("layer_name", "router"),
     )
 
-    def __init__(self, request: Request, manifest: Manifest, program: Program) -> None:
+    def __init__(self, request: Request, manifest: Manifest, program: Program, layer: LoadedLayer | None) -> None:
+        """`layer` is None for a whole gMLP stack."""
         self.model_name, self.manifest = request.model, manifest
         self.edits, self.reading = request.edits, request.reading
-        self.key = BatchKey(program, bool(self.edits), self.reading is not None)
+        reads_neurons = self.reading is not None and not self.reading.experts
+        self.key = BatchKey(program, bool(self.edits), reads_neurons)
         self.is_sequence, self.d_in = program.kind == "sequence", program.d_in
-        self.result_width = self.reading.width(program.d_hidden) if self.reading else program.d_out
+        self.result_width = program.d_out
+        if self.reading:
+            self.result_width = self.reading.width(program.d_hidden) if reads_neurons else program.d_out // 2
+        self.layer_name = layer.spec.name if layer else ""
+        # This says which experts the program runs. It is None unless it runs some.
+        self.router = layer.routers.get(request.part) if layer and (reads_neurons or not self.reading) else None
         self.max_tokens = max(1, MAX_BATCH_VALUES // program.widest)
         named = [index for index, _ in self.edits]
         if self.reading:

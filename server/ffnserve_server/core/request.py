@@ -22,6 +22,7 @@ class Reading(NamedTuple):
 
     neurons: Sequence[int]
     top_k: int
+    experts: bool = False  # With this, it is each token's chosen experts and their weights that are returned.
 
     def width(self, d_hidden: int) -> int:
         """How many activations each token gets."""
@@ -46,7 +47,7 @@ class Result:
     # This is [tokens, d_out] or, for a reading, the activations [tokens, count]. It is in float32, unless the request's
     # rows had 16 bits and the device has rounded the result to their type.
     rows: Array
-    neurons: Array | None  # For a reading, this has the index of each activation.
+    neurons: Array | None  # For a reading, this has the index of each activation or expert.
     fingerprint: str
     queue_seconds: float
     compute_seconds: float

@@ -112,6 +112,8 @@ class Service:
             yield from ticket.compute(rows.nbytes, finite_rows, rows, half_types)
 
         job = Job(ticket, plan, rows, sequences)
+        if plan.router and self.settings.expert_metrics:
+            job.choices = []
         if tokens:
             self._dispatcher.submit(job)
             try:
@@ -126,6 +128,8 @@ class Service:
             job.output, job.started = np.empty((0, plan.result_width * (2 if plan.reading else 1)), FLOAT32), job.queued
 
         ticket.tokens = tokens
+        for experts in job.choices or ():
+            self.metrics.count_experts(plan.model_name, plan.layer_name, experts)
         queue_seconds = job.started - job.queued
         self.metrics.queue_seconds.observe(queue_seconds)
         output, neurons = job.output, None

@@ -40,6 +40,7 @@ class Settings(BaseSettings):
     ssl_keyfile: FilePath | None = Field(None, description="its private key, if that is in a file of its own")
     root_path: str = Field("", pattern=r"^(/[\w.~-]+)*$", description="the prefix that a proxy strips, such as /ffn")
     log_format: Literal["text", "json"] = Field("text", description="text or json")
+    expert_metrics: bool = Field(False, description="count the tokens of each expert of each mixture in /metrics")
     timeout: float = Field(300, gt=0, allow_inf_nan=False, description="seconds that a request may take")
     max_batch_tokens: PositiveInt | None = Field(None, description="tokens in a batch (default: chosen by device)")
     max_body_bytes: PositiveInt = Field(512 * MIB, description="size of a request's body")

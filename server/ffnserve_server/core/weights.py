@@ -27,18 +27,19 @@ class Exhibits:
         self.spatial = {layer.name: _read_spatial(folder, layer) for layer in sequence_layers}
 
     def neuron(self, layer: LoadedLayer, index: int) -> dict[str, Any]:
+        expert, place = layer.spec.mixture.locate(index) if layer.spec.mixture else (0, index)
         try:
-            weights = layer.neuron_weights()
+            weights = layer.neuron_weights(expert)
         except ChangedFileError:
             message = "the model's files have changed since it was loaded; ask again once the server has the new ones"
             raise RequestError("wrong_fingerprint", message) from None
         except ValueError as error:
             raise RequestError("no_hidden_layer", f"this layer's neurons have no plain weights: {error}") from None
-        fields: dict[str, Any] = {"index": index, "writes": weights.down.column(index).tolist()}
+        fields: dict[str, Any] = {"index": index, "writes": weights.down.column(place).tolist()}
         for prefix, matrix, bias in (("", weights.up, weights.up_bias), ("gate_", weights.gate, weights.gate_bias)):
             if matrix is not None:
-                fields[f"{prefix}reads"] = matrix.row(index).tolist()
-                fields[f"{prefix}bias"] = 0.0 if bias is None else float(bias[index])
+                fields[f"{prefix}reads"] = matrix.row(place).tolist()
+                fields[f"{prefix}bias"] = 0.0 if bias is None else float(bias[place])
         if (promoted := self._promoted.get(layer.spec.name)) is not None:
             best = promoted[index].tolist()
             fields["tokens"] = [{"token": self._tokens[number], "id": number, "score": score} for number, score in best]

@@ -1,13 +1,14 @@
 """A layer that is loaded on a device, with a program for each thing that a request may ask of it."""
 
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
 from ..errors import LoadError
 from ..format.files import read_array, read_checked, read_tensors
-from ..format.manifest import Kind, Layer, Part
+from ..format.manifest import Kind, Layer, Part, read_expert
 from .cpu import Cpu
 from .device import Array, Device
 from .graphs import Graphs
@@ -39,7 +40,15 @@ class Implementation(Protocol):
 
     def program(self, part: Part, edits: bool = False, reads: bool = False) -> Program: ...
 
-    def neuron_weights(self) -> NeuronWeights: ...
+    def neuron_weights(self, expert: int) -> NeuronWeights:
+        """A dense layer has only expert 0."""
+
+
+class Routes(Protocol):
+    """What the implementation of a mixture has besides."""
+
+    def router(self, part: Part) -> Program:
+        """[tokens, d_in] -> [tokens, 2 * top_k] in float32: each expert's number and its weight, heaviest first"""
 
 
 class LoadedLayer:
@@ -53,6 +62,7 @@ class LoadedLayer:
                 for part in (spec.parts if spec.d_hidden else ())
                 for edits, reads in ((True, False), (False, True), (True, True))
             }
+            self.routers = {part: cast(Routes, implementation).router(part) for part in spec.parts if spec.mixture}
         except LoadError:
             raise
         except ValueError as error:
@@ -99,25 +109,34 @@ class LoadedLayer:
             )
 
     def _check_neurons(self) -> None:
-        """The last neuron of each of two rows is set far above the rest, and must be read as the largest."""
-        d_hidden, value = self.spec.d_hidden or 0, -(2.0**15)
-        edits = {"places": np.array([1, 2]) * d_hidden - 1, "values": np.full(2, value, np.float32)}
-        program = self.neuron_programs[NeuronUse("mlp", edits=True, reads=True)]
+        """The last neuron that two rows use is set far above the rest, and must be read as the largest."""
+        d_hidden, mixture, value = self.spec.d_hidden or 0, self.spec.mixture, -(2.0**15)
+        program, x = self.neuron_programs[NeuronUse("mlp", edits=True, reads=True)], np.zeros((2, self.spec.d_in), "f4")
         try:
-            found = program.run(np.zeros((2, self.spec.d_in), np.float32), chosen=np.full((2, 1), -1), **edits).tolist()
+            ends = np.full(2, d_hidden)
+            if mixture:  # This checks the router's own program too, since only a chosen expert takes an edit.
+                choices = self.routers["mlp"].run(x).reshape(2, mixture.top_k, 2)
+                ends = (choices[:, 0, 0].astype(np.int64) + 1) * mixture.d_ff
+            edits = {"places": ends - 1 + [0, d_hidden], "values": np.full(2, value, np.float32)}
+            found = program.run(x, chosen=np.full((2, 1), -1), **edits)[:, 0].tolist()
+            is_right = found == [[end - 1, value] for end in ends]
         except Exception:  # onnxruntime's exceptions share no other base.
-            found = None
-        if found != [[[d_hidden - 1, value]]] * 2:
-            raise LoadError(f"layer {self.spec.name} does not read back an edit to the last of its {d_hidden} neurons")
+            is_right = False
+        if not is_right:
+            raise LoadError(f"layer {self.spec.name} does not read back an edit to one of its {d_hidden} neurons")
 
 
 def _implement(device: Device, folder: Path, spec: Layer, kind: Kind) -> Implementation:
     if not (spec.formula and isinstance(device, Cpu) and device.kernels):
         return Graphs(device, folder, spec, kind)
-    from .kernels.feed_forward import FeedForwardKernels  # LLVM is loaded only if it is needed.
+    # LLVM is loaded only if it is needed.
+    from .kernels.feed_forward import FeedForwardKernels
+    from .kernels.mixture import MixtureKernels
 
     tensors: dict[str, Array] = {}
     for stage in spec.stages.values():
         read_checked(folder, stage.graph)  # A folder that is damaged anywhere is refused by every engine.
         tensors |= read_tensors(folder, stage.weights)
+    if spec.mixture:
+        return MixtureKernels(device.kernels, spec, tensors, partial(read_expert, folder, spec))
     return FeedForwardKernels(device.kernels, spec, spec.formula, tensors)

@@ -17,9 +17,8 @@ class NeuronWeights(NamedTuple):
     down: Matrix
 
     @classmethod
-    def stored(cls, spec: Layer, tensors: Mapping[str, Array]) -> Self:
-        """Raises ValueError if the layer's projections are not plain matrices."""
-        d_hidden = spec.d_hidden or 0
+    def stored(cls, spec: Layer, d_hidden: int, tensors: Mapping[str, Array]) -> Self:
+        """Raises ValueError if the projections are not plain matrices."""
 
         def projection(name: str) -> tuple[Matrix, Array | None]:
             bias = shaped(tensors, f"{name}.bias", d_hidden) if f"{name}.bias" in tensors else None

@@ -6,14 +6,18 @@ Nothing stays mapped or open, so whatever happens to the folder later cannot rea
 import hashlib
 import io
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from ..errors import LoadError
 from .matrix import Array
 from .tensor_file import view_tensors
 
 _NAME_DIGITS = 32
+FILE_PATTERN = r"^[0-9a-f]{32}\.(onnx|safetensors|npy|json)$"
+File = Annotated[str, Field(pattern=FILE_PATTERN)]
 
 
 class ChangedFileError(LoadError):

@@ -3,23 +3,23 @@
 Whether it has biases, a layer scale, thresholds, a centre or a skip projection follows from its tensors.
 """
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 
-class _Exact(BaseModel):
+class Exact(BaseModel):
     """A setting that a reader does not know would change the answer, so it is refused."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
 
-class Norm(_Exact):
+class Norm(Exact):
     kind: Literal["layer", "rms"]
     eps: NonNegativeFloat
 
 
-class Coder(_Exact):
+class Coder(Exact):
     """The settings of a sparse autoencoder or transcoder."""
 
     normalisation: Literal["none", "constant_norm_rescale", "layer_norm"]
@@ -28,7 +28,14 @@ class Coder(_Exact):
     groups: PositiveInt
 
 
-class Formula(_Exact):
+class Clamp(Exact):
+    """A hidden neuron is (up + 1) * gate * sigmoid(alpha * gate), with gate at most `limit` and up within it."""
+
+    alpha: float
+    limit: NonNegativeFloat
+
+
+class Formula(Exact):
     activation: Literal["relu", "gelu", "gelu_tanh", "quick_gelu", "silu"]
     gated: bool
     input_norm: Norm | None = None
@@ -36,3 +43,14 @@ class Formula(_Exact):
     residual: bool = False
     norm_after_residual: bool = False
     coder: Coder | None = None
+    clamp: Clamp | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.clamp and not (self.gated and self.activation == "silu"):
+            raise ValueError("a clamp needs a gated silu")
+        return self
+
+    @property
+    def up_matrices(self) -> tuple[str, ...]:
+        return ("gate_proj", "up_proj") if self.gated else ("up_proj",)

@@ -3,21 +3,22 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_validator
 
 from ..errors import LoadError
+from .files import File, read_tensors
 from .formula import Formula
-from .weight_formats import Precision
+from .matrix import Array
+from .mixture import Mixture, in_storage
+from .weight_formats import FORMATS, Precision
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-FILE_PATTERN = r"^[0-9a-f]{32}\.(onnx|safetensors|npy|json)$"
 # Graph nodes whose names start so only work out shapes, and may stay on the CPU.
 SHAPE_NODE = "shape/"
 
-File = Annotated[str, Field(pattern=FILE_PATTERN)]
 Kind = Literal["position_wise", "sequence"]
 Part = Literal["block", "mlp"]
 
@@ -51,6 +52,7 @@ class Layer(BaseModel):
     promotes: File | None = None  # [d_hidden, count] pairs of a token's id and its score
     formula: Formula | None = None  # Only our own layers have one.
     storage: Precision | None = None  # This is the widest format of its matrices. In format 1 it is the precision.
+    mixture: Mixture | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -60,6 +62,11 @@ class Layer(BaseModel):
             raise ValueError("it has a hidden layer, but no part mlp")
         if self.formula and not self.d_hidden:
             raise ValueError("it has a formula, but no hidden layer")
+        if self.mixture:
+            if not (self.formula and self.storage and {"route", "spread", "choices"} <= set(self.stages)):
+                raise ValueError("a mixture needs a formula, a storage, and the stages route, spread and choices")
+            if (self.d_out, self.d_hidden) != (self.d_in, self.mixture.d_hidden):
+                raise ValueError("its widths are not those of its mixture")
         for part, stages in self.parts.items():
             if not stages or not set(stages) <= set(self.stages) or part not in self.reference.outputs:
                 raise ValueError(f"part {part} lacks a stage or its reference")
@@ -69,6 +76,7 @@ class Layer(BaseModel):
 
     def files(self) -> set[str]:
         names = [name for stage in self.stages.values() for name in (stage.graph, stage.cpu_graph, stage.weights)]
+        names += self.mixture.files() if self.mixture else []
         return set(filter(None, [*names, self.promotes, self.reference.input, *self.reference.outputs.values()]))
 
 
@@ -113,6 +121,12 @@ class Manifest(BaseModel):
     def files(self, layers: Sequence[Layer] = ()) -> set[str]:
         """Those of the whole model, or those that `layers` need."""
         return set(filter(None, [self.vocabulary])).union(*(layer.files() for layer in layers or self.layers))
+
+
+def read_expert(folder: Path, layer: Layer, expert: int) -> dict[str, Array]:
+    """One expert's tensors. The shared experts count as one more."""
+    assert layer.mixture is not None
+    return in_storage(read_tensors(folder, layer.mixture.files()[expert]), FORMATS[layer.storage or "fp32"])
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -1,4 +1,4 @@
-"""The inference routes of /v1: `transform` and `neurons`."""
+"""The inference routes of /v1: `transform`, `neurons` and `experts`."""
 
 from ..core.request import FLOAT32, Result
 from ..core.service import Service
@@ -22,7 +22,7 @@ from .compression import EXPECTED_RATIO, compression_of, inflate
 from .embeddings import Embeddings, Expected
 from .json_writing import LIST_BYTES, NUMBER_BYTES
 from .messages import Body, Head, Reply, result_headers
-from .options import NeuronOptions, Options, parse_options
+from .options import CommonOptions, ExpertOptions, NeuronOptions, Options, parse_options
 
 
 def transform(service: Service, head: Head, model: str, layer: str | None = None) -> "NativeCall":
@@ -33,8 +33,12 @@ def neurons(service: Service, head: Head, model: str, layer: str) -> "NativeCall
     return NativeCall(service, head, model, layer, parse_options(NeuronOptions, head.query))
 
 
+def experts(service: Service, head: Head, model: str, layer: str) -> "NativeCall":
+    return NativeCall(service, head, model, layer, parse_options(ExpertOptions, head.query))
+
+
 class NativeCall:
-    def __init__(self, service: Service, head: Head, model: str, layer: str | None, options: Options) -> None:
+    def __init__(self, service: Service, head: Head, model: str, layer: str | None, options: CommonOptions) -> None:
         self.model_name, self.timeout = model, options.timeout
         self._service, self._lengths = service, options.lengths
         self._plan = plan = service.model(model).plan(options.request(model, layer))
@@ -94,7 +98,9 @@ class NativeCall:
         result = yield from service.run(ticket, self._plan, rows, lengths)
 
         if self._plan.reading:
-            return Reply(200, result_headers(JSON, result), (yield from _encode_reading(result, embeddings, ticket)))
+            key = b"weights" if self._plan.reading.experts else b"values"
+            reading = yield from _encode_reading(result, key, embeddings, ticket)
+            return Reply(200, result_headers(JSON, result), reading)
         rows = result.rows
         if copied_bytes or not embeddings.tokens:
             rows = yield from ticket.compute(copied_bytes, embeddings.pack, rows)
@@ -116,10 +122,10 @@ class NativeCall:
         return 2 * one_array if self._plan.reading else one_array + embeddings.tokens * LIST_BYTES
 
 
-def _encode_reading(result: Result, embeddings: Embeddings, ticket: Ticket) -> Steps[list[Body]]:
+def _encode_reading(result: Result, key: bytes, embeddings: Embeddings, ticket: Ticket) -> Steps[list[Body]]:
     assert result.neurons is not None
     chunks: list[Body] = []
-    for opening, rows in ((b'{"indices":', result.neurons), (b',"values":', result.rows)):
+    for opening, rows in ((b'{"indices":', result.neurons), (b',"%b":' % key, result.rows)):
         chunks.append(opening)
         padded = yield from ticket.compute(rows.nbytes, embeddings.with_padding, rows)
         yield from embeddings.write_json(padded, chunks)

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from ..core.request import NO_ROWS, Reading, Request
+from ..core.request import NO_ROWS, Edits, Reading, Request
 from ..core.ticket import Ticket
 from ..errors import RequestError, quoted
 from ..format.manifest import Part
@@ -62,7 +62,7 @@ Edit = Annotated[
 ]
 
 
-class Options(BaseModel):
+class CommonOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     part: Part = Field("block", description="`block` is the whole layer; `mlp` leaves out norms, scale and residual")
@@ -71,9 +71,6 @@ class Options(BaseModel):
     )
     lengths: Counts | None = Field(
         None, description="Packed rows are these sequences; in a padded rank-3 body, these are the real lengths"
-    )
-    edit: Edit | None = Field(
-        None, description="Sets hidden neurons in every token of this request, as in `3:0,17:4.5`"
     )
     fingerprint: str | None = Field(None, description="Answer 409 unless the model still has this fingerprint")
     timeout: float | None = Field(None, gt=0, allow_inf_nan=False, description="A deadline in seconds")
@@ -86,14 +83,31 @@ class Options(BaseModel):
             part=self.part,
             rows=NO_ROWS,
             lengths=self.lengths,
-            edits=self.edit or (),
+            edits=self._edits(),
             reading=self._reading(),
             fingerprint=self.fingerprint,
             timeout=self.timeout,
         )
 
+    def _edits(self) -> Edits:
+        return ()
+
     def _reading(self) -> Reading | None:
         return None
+
+
+class ExpertOptions(CommonOptions):
+    def _reading(self) -> Reading:
+        return Reading((), 0, experts=True)
+
+
+class Options(CommonOptions):
+    edit: Edit | None = Field(
+        None, description="Sets hidden neurons in every token of this request, as in `3:0,17:4.5`"
+    )
+
+    def _edits(self) -> Edits:
+        return self.edit or ()
 
 
 class NeuronOptions(Options):
@@ -110,7 +124,7 @@ class NeuronOptions(Options):
         return Reading(self.neurons or (), self.top_k or _DEFAULT_TOP_K)
 
 
-Kind = TypeVar("Kind", bound=Options)
+Kind = TypeVar("Kind", bound=CommonOptions)
 
 
 def validated(kind: type[Kind], values: dict[str, object]) -> Kind:

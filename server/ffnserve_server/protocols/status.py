@@ -21,6 +21,7 @@ STATUSES = {
     "unknown_part": 422,
     "no_hidden_layer": 422,
     "not_gmlp": 422,
+    "not_mixture": 422,
     "wrong_key": 422,
     "wrong_shape": 422,
     "wrong_width": 422,

@@ -77,7 +77,7 @@ class Route:
         used = {name for step in steps for name in step.extras} - {"skip"}
         self.extras = {name: self._append(Region.INPUT, extras[name].shape, extras[name].dtype) for name in used}
         # A reading holds indices, which 16 bits would round.
-        is_reading = steps[-1].width is None
+        is_reading = steps[-1].name in ("read", "choices")
         self.result = self._append(Region.OUTPUT, self._shape_of(steps[-1]), FP32.dtype if is_reading else dtype)
         watched = [_needs_watching(step, before) for step, before in zip(steps, [None, *steps], strict=False)]
         self._squares = self._append(Region.OUTPUT, (sum(watched) + 1, self.tokens), FP32.dtype)

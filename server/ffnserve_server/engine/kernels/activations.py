@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
+from ...format.formula import Clamp
 from .values import F32, I32, Value
 
 # A float32 of this size has no fraction, so adding it rounds a small number and leaves the integer in the low bits.
@@ -31,7 +32,7 @@ def _polynomial(x: Value, coefficients: Iterable[float]) -> Value:
     return total
 
 
-def _exp(x: Value) -> Value:
+def exp(x: Value) -> Value:
     """e^x for x of at most 0, as 2^n e^r with a small r."""
     rounded = x.times_plus(1 / math.log(2), ROUNDER)
     n = rounded - ROUNDER
@@ -41,8 +42,8 @@ def _exp(x: Value) -> Value:
     return scaled.where(x > -_EXP_LIMIT, 0)
 
 
-def _sigmoid(x: Value) -> Value:
-    small = _exp(x.apply("fabs") * -1)
+def sigmoid(x: Value) -> Value:
+    small = exp(x.apply("fabs") * -1)
     return small.where(x < 0, 1) / (small + 1)
 
 
@@ -55,23 +56,29 @@ def _tail_ratio(t: float) -> float:
 def _gelu(x: Value) -> Value:
     size = x.apply("fabs")
     t = x.like(4) / (size + 4)
-    tail = _polynomial(t, _fitted(_tail_ratio, 4 / (4 + _TAIL_LIMIT), 1, 9)) * t * _exp(size * size * -0.5)
+    tail = _polynomial(t, _fitted(_tail_ratio, 4 / (4 + _TAIL_LIMIT), 1, 9)) * t * exp(size * size * -0.5)
     return x * tail.where(x < 0, x.like(1) - tail)
 
 
 def _gelu_tanh(x: Value) -> Value:
     # (1 + tanh(u)) / 2 is sigmoid(2u).
     factor = 2 * math.sqrt(2 / math.pi)
-    return x * _sigmoid((x * x).times_plus(0.044715 * factor, factor) * x)
+    return x * sigmoid((x * x).times_plus(0.044715 * factor, factor) * x)
 
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu": lambda x: x.where(x > 0, 0),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
-    "quick_gelu": lambda x: x * _sigmoid(x * 1.702),
-    "silu": lambda x: x * _sigmoid(x),
+    "quick_gelu": lambda x: x * sigmoid(x * 1.702),
+    "silu": lambda x: x * sigmoid(x),
+    "sigmoid": sigmoid,
 }
+
+
+def clamped_swiglu(gate: Value, up: Value, clamp: Clamp) -> Value:
+    capped, clipped = gate.apply("minnum", clamp.limit), up.apply("minnum", clamp.limit).apply("maxnum", -clamp.limit)
+    return spoiled_by(gate, spoiled_by(up, capped * sigmoid(capped * clamp.alpha) * (clipped + 1)))
 
 
 def spoiled_by(source: Value, result: Value) -> Value:

@@ -14,7 +14,7 @@ import numpy as np
 from .code import Code
 from .compiler import Compiler
 from .memory import Slot, address_of
-from .step import BLOCK_ROWS, COLUMNS, FUNCTION
+from .step import BLOCK_ROWS, COLUMNS, COUNT, FUNCTION
 from .values import ADDRESS, I64, Pointer, Value
 
 # These are the board's words. Those that threads write often are a cache line apart.
@@ -72,7 +72,7 @@ def _lead(code: Code) -> None:
     with code.loop() as finish_if:
         finish_if(steps[index].equals(0))
         step = code.pointer(steps[index], I64)
-        tasks = tokens.ceil_div(step[BLOCK_ROWS]) * step[COLUMNS]
+        tasks = frame[step[COUNT]].ceil_div(step[BLOCK_ROWS]) * step[COLUMNS]
         alone = helpers.equals(0) | tasks.equals(1)
         with code.when(alone):
             code.call(step[FUNCTION], step, frame, code.constant(0), tasks)

@@ -1,11 +1,19 @@
 """A matrix, or a gate and its values, packed with their biases and ready to be a program's steps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Self
 
-from ...format.matrix import Array, StoredMatrix
+import numpy as np
+
+from ...format.formula import Clamp
+from ...format.matrix import Array, StoredMatrix, shaped
+from ...format.weight_formats import FP32, WeightFormat
+from ..neurons import NeuronWeights
+from . import memory
 from .memory import Buffer, Slot
 from .neuron_kernels import list_fired
-from .packing import pack, pack_biases
+from .packing import Layout, PackedMatrix
 from .program import Kernels
 from .projection import BLOCK_ROWS, MULTIPLY_PARAMETERS, multiply, project
 from .row_kernels import round_inputs
@@ -18,42 +26,100 @@ _TASKS_PER_THREAD = 4
 
 
 class Linear:
-    def __init__(self, kernels: Kernels, matrices: Sequence[StoredMatrix], biases: Sequence[Array | None]) -> None:
-        self._compiler, self._threads = kernels.compiler, kernels.pool.helpers + 1
-        self.matrices = pack(matrices, kernels.compiler.target.lanes)
-        self._biases = pack_biases(biases, self.matrices[0])
-        self.weights = sum(matrix.outputs * matrix.inputs for matrix in matrices)
+    """It has room for the matrices `names` of each of several experts. A dense layer counts as one expert."""
 
-    def steps(self, x: Buffer, y: Buffer, activation: str | None = None, often_zero: bool = False) -> list[Step]:
-        """y = activation(x W + b), times the second matrix's product if there is one."""
-        compiler, matrix = self._compiler, self.matrices[0]
-        layout, (columns, slices) = matrix.layout, matrix.panels.shape
+    def __init__(
+        self, kernels: Kernels, names: Sequence[str], storage: WeightFormat, outputs: int, inputs: int, experts: int = 1
+    ) -> None:
+        self._compiler, self._threads = kernels.compiler, kernels.pool.helpers + 1
+        self._names, self._outputs, self._inputs = names, outputs, inputs
+        self._layout = layout = Layout.fitting(storage, outputs, kernels.compiler.target.lanes)
+        self._columns, self._slices = -(-outputs // layout.width), -(-inputs // layout.slice_inputs)
+        # The panels of a gate and of its values take turns, as they are read.
+        self._panels = memory.allocate((experts, self._columns, len(names), self._slices), layout.slice_type)
+        self._biases = memory.allocate((experts, self._columns, len(names), layout.width), np.float32)
+        self.weights = len(names) * outputs * inputs  # Each expert has this many.
+
+    @classmethod
+    def named(
+        cls, kernels: Kernels, names: Sequence[str], tensors: Mapping[str, Array], outputs: int, inputs: int
+    ) -> Self:
+        formats = {StoredMatrix.named(name, tensors, outputs, inputs).format for name in names}
+        linear = cls(kernels, names, formats.pop() if len(formats) == 1 else FP32, outputs, inputs)
+        linear.fill(0, tensors)
+        return linear
+
+    def fill(self, expert: int, tensors: Mapping[str, Array]) -> None:
+        """Raises ValueError if the tensors do not fit."""
+        storage, width = self._layout.format, self._layout.width
+        for side, name in enumerate(self._names):
+            stored = StoredMatrix.named(name, tensors, self._outputs, self._inputs)
+            if storage not in (stored.format, FP32):
+                raise ValueError(f"its {name} is stored as {stored.format.name}, and not as {storage.name}")
+            self.matrix(side, expert).fill(stored if stored.format is storage else stored.widened())
+            if f"{name}.bias" in tensors:
+                bias = shaped(tensors, f"{name}.bias", self._outputs)
+                self._biases[expert, :, side] = np.pad(bias, (0, -len(bias) % width)).reshape(-1, width)
+
+    def matrix(self, side: int, expert: int) -> PackedMatrix:
+        return PackedMatrix(self._layout, self._panels[expert, :, side], self._outputs, self._inputs)
+
+    def bias(self, side: int, expert: int) -> Array:
+        return self._biases[expert, :, side].ravel()[: self._outputs]
+
+    @property
+    def is_gated(self) -> bool:
+        return len(self._names) == 2
+
+    def steps(
+        self,
+        x: Buffer,
+        y: Buffer,
+        activation: str | None = None,
+        clamp: Clamp | None = None,
+        often_zero: bool = False,
+        blocks: Buffer | None = None,
+    ) -> list[Step]:
+        """y = activation(x W + b), times the second matrix's product if there is one.
+
+        With `blocks`, x and y have a row for each pair of a token and an expert, and that table says whose they are.
+        """
+        layout, step = self._layout, partial(Step, self._compiler)
         steps, fired = [], None
         if layout.format.is_integer:
-            codes = Buffer(Slot.CODES, slices * code_words(layout))
-            steps.append(Step(compiler, round_inputs, x=x, codes=codes, layout=layout))
+            codes = Buffer(Slot.CODES, self._slices * code_words(layout), x.rows_per_token)
+            steps.append(
+                step(round_inputs, count=Slot.PAIRS if blocks else Slot.TOKENS, x=x, codes=codes, layout=layout)
+            )
             x = codes
         elif often_zero:
             fired = Buffer(Slot.FIRED, x.width // _SPARSE_SHARE + 2)
-            steps.append(Step(compiler, list_fired, hidden=x, fired=fired))
+            steps.append(step(list_fired, hidden=x, fired=fired))
         # With few columns, only smaller blocks of tokens give every thread its share.
-        has_few_columns = self._threads > 1 and columns < _TASKS_PER_THREAD * self._threads
+        has_few_columns = self._threads > 1 and self._columns < _TASKS_PER_THREAD * self._threads
         block_rows = BLOCK_ROWS // 4 if has_few_columns else BLOCK_ROWS
-        product = Step(
-            compiler,
+        product = step(
             project,
-            block_rows,
-            columns,
+            1 if blocks else block_rows,
+            self._columns,
+            count=Slot.BLOCK_COUNT if blocks else Slot.TOKENS,
             x=x,
             y=y,
-            inputs=matrix.inputs,
+            inputs=self._inputs,
             rows_per_block=block_rows,
             layout=layout,
-            panels=matrix.panels,
+            panels=self._panels,
             biases=self._biases,
-            multiply_address=compiler.function(multiply, MULTIPLY_PARAMETERS, layout),
+            multiply_address=self._compiler.function(multiply, MULTIPLY_PARAMETERS, layout),
             activation=activation,
-            gated=len(self.matrices) == 2,
+            clamp=clamp,
+            gated=self.is_gated,
             fired=fired,
+            blocks=blocks,
         )
         return [*steps, product]
+
+
+def neuron_weights(up: Linear, down: Linear, expert: int = 0) -> NeuronWeights:
+    gate, gate_bias = (up.matrix(0, expert), up.bias(0, expert)) if up.is_gated else (None, None)
+    return NeuronWeights(up.matrix(-1, expert), up.bias(-1, expert), gate, gate_bias, down.matrix(0, expert))

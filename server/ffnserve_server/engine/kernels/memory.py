@@ -2,13 +2,14 @@
 
 import math
 import mmap
+from collections.abc import Mapping
 from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...format.matrix import Array
+from ...format.matrix import Array, shaped
 
 
 def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
@@ -18,6 +19,17 @@ def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
     with suppress(AttributeError, OSError):  # Only Linux has this, and a kernel may be built without it.
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, dtype, count).reshape(shape)
+
+
+def owned(vector: Array) -> Array:
+    """A copy in float32. A tensor as it was read is a view of a whole file."""
+    copy = allocate(vector.shape, np.float32)
+    copy[:] = vector
+    return copy
+
+
+def owned_vector(tensors: Mapping[str, Array], name: str, width: int) -> Array | None:
+    return owned(shaped(tensors, name, width)) if name in tensors else None
 
 
 def output(shape: tuple[int, ...]) -> Array:
@@ -38,18 +50,32 @@ class Slot(IntEnum):
     EDIT_COUNT = 3
     EDIT_PLACES = 4
     EDIT_VALUES = 5
+    PAIRS = 6  # In a mixture, this counts each token once for each of its experts.
+    BLOCK_COUNT = 7
     # The rest are scratch space.
-    NORMED = 6
-    HIDDEN = 7
-    CODES = 8
-    FIRED = 9
+    NORMED = 8
+    HIDDEN = 9
+    CODES = 10
+    FIRED = 11
+    LOGITS = 12
+    ROUTING = 13
+    CHOICES = 14
+    PLACES = 15
+    BLOCKS = 16
+    PAIR_ROWS = 17
+    SHARED_HIDDEN = 18
 
 
 class Buffer(NamedTuple):
-    """[tokens, width] of 32-bit values, at the address that the frame has in this slot."""
+    """[rows, width] of 32-bit values, at the address that the frame has in this slot."""
 
     slot: Slot
     width: int
+    rows_per_token: int = 1
+
+    @property
+    def token_values(self) -> int:
+        return self.rows_per_token * self.width
 
 
 class Workspace:
@@ -61,7 +87,8 @@ class Workspace:
 
     def reserve(self, buffers: set[Buffer], tokens: int) -> None:
         """Scratch space only grows, so a program that has reserved for some tokens need not ask again."""
-        for slot, width in buffers:
-            if slot >= Slot.NORMED and len(self._scratch.get(slot, ())) < tokens * width:
-                self._scratch[slot] = allocate((tokens * width,), np.float32)
+        for buffer in buffers:
+            slot, values = buffer.slot, tokens * buffer.token_values
+            if slot >= Slot.NORMED and len(self._scratch.get(slot, ())) < values:
+                self._scratch[slot] = allocate((values,), np.float32)
                 self.frame[slot] = address_of(self._scratch[slot])

@@ -5,14 +5,12 @@ slice has one word for each output, and a word holds one input's weight, or two 
 has one group for each output: the codes as rows of words, then the scales, then any zeros.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ...format.matrix import Array, StoredMatrix
 from ...format.weight_formats import WeightFormat
-from . import memory
 
 _PANEL_VECTORS = 4
 
@@ -21,6 +19,10 @@ class Layout(NamedTuple):
     format: WeightFormat
     vectors: int
     lanes: int
+
+    @classmethod
+    def fitting(cls, weight_format: WeightFormat, outputs: int, lanes: int) -> Self:
+        return cls(weight_format, _PANEL_VECTORS if outputs > 2 * lanes else 1, lanes)
 
     @property
     def width(self) -> int:
@@ -69,6 +71,11 @@ class PackedMatrix:
     def __init__(self, layout: Layout, panels: Array, outputs: int, inputs: int) -> None:
         self.layout, self.panels, self.outputs, self.inputs = layout, panels, outputs, inputs
 
+    def fill(self, matrix: StoredMatrix) -> None:
+        width = self.layout.width
+        for column, panel in enumerate(self.panels):
+            _fill(panel, matrix, slice(column * width, (column + 1) * width), self.layout)
+
     def row(self, index: int) -> Array:
         panel, lane = divmod(index, self.layout.width)
         return self._unpacked(self.panels[panel : panel + 1], slice(lane, lane + 1)).row(0)[: self.inputs]
@@ -90,21 +97,6 @@ class PackedMatrix:
         return StoredMatrix(weight_format, inputs, weight, by_output("scales"), zeros)
 
 
-def pack(matrices: Sequence[StoredMatrix], lanes: int) -> list[PackedMatrix]:
-    """Packs matrices of one shape into one array. Their panels take turns, as a gate and its values are read."""
-    if len({matrix.format for matrix in matrices}) > 1:
-        matrices = [matrix.widened() for matrix in matrices]
-    outputs, inputs = matrices[0].outputs, matrices[0].inputs
-    layout = Layout(matrices[0].format, _PANEL_VECTORS if outputs > 2 * lanes else 1, lanes)
-    columns, slices = -(-outputs // layout.width), -(-inputs // layout.slice_inputs)
-    panels = memory.allocate((columns, len(matrices), slices), layout.slice_type)
-    for column in range(columns):
-        rows = slice(column * layout.width, (column + 1) * layout.width)
-        for panel, matrix in zip(panels[column], matrices, strict=True):
-            _fill(panel, matrix, rows, layout)
-    return [PackedMatrix(layout, panels[:, side], outputs, inputs) for side in range(len(matrices))]
-
-
 def _fill(panel: Array, matrix: StoredMatrix, rows: slice, layout: Layout) -> None:
     weight = matrix.weight[rows]
     count = len(weight)
@@ -115,13 +107,3 @@ def _fill(panel: Array, matrix: StoredMatrix, rows: slice, layout: Layout) -> No
     for field, values in (("scales", matrix.scales), ("zeros", matrix.zeros)):
         if values is not None:
             panel[field][:, :count] = values[rows].T
-
-
-def pack_biases(biases: Sequence[Array | None], matrix: PackedMatrix) -> Array:
-    """[columns, matrices, width]: a bias for each output of each panel, in the panels' order."""
-    columns, width = len(matrix.panels), matrix.layout.width
-    packed = memory.allocate((columns, len(biases), width), np.float32)
-    for side, bias in enumerate(biases):
-        if bias is not None:
-            packed[:, side] = np.pad(bias, (0, columns * width - len(bias))).reshape(columns, width)
-    return packed

@@ -44,7 +44,7 @@ class KernelProgram:
         self._list = np.array([*(address_of(step.record) for step in steps), 0], np.int64)
         self._address = address_of(self._list)
         self._reserved_tokens = 0
-        self.widest = max(buffer.width for step in steps for buffer in step.buffers)
+        self.widest = max(buffer.token_values for step in steps for buffer in step.buffers)
 
     def run(self, x: Rows, **extras: Array) -> Array:
         x = np.ascontiguousarray(joined(x), np.float32)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from .activations import ACTIVATIONS, spoiled_by
+from ...format.formula import Clamp
+from .activations import ACTIVATIONS, clamped_swiglu, spoiled_by
 from .code import Code
 from .memory import Slot
 from .packing import Layout
@@ -12,10 +13,14 @@ from .values import ADDRESS, F32, I8, I32, I64, Pointer, Value
 
 # The most tokens in a block. Its inputs should stay in the cache while the panels go by.
 BLOCK_ROWS = 96
+# In a mixture, a table has these words for each block: its expert, its first row, and how many rows it has.
+BLOCK_WORDS = 3
 # A panel is read in runs of this many inputs, so that a run stays in the cache for all the block's tiles. Each run is
 # summed apart, which also keeps long sums accurate.
 _RUN_INPUTS = 512
-_LINE_BYTES = 64
+_LINE_BYTES, _PAGE_BYTES = 64, 4096
+_STREAMS = 8
+_SHORT_TILE = 4
 _FEW_INSTRUCTIONS = 6
 _NEAR_PREFETCH_BYTES = 8192
 _SPARSE_PREFETCH_INPUTS = 8
@@ -43,10 +48,14 @@ def multiply(code: Code, layout: Layout) -> None:
         runs_ahead = is_light and code.target.cpu == "znver4"
         lines = 1 if runs_ahead else -(-size // _LINE_BYTES)
         stride = code.constant(size).ceil_div(tiles * lines)
+        # Zen 3 reads a fifth faster from several pages at once. Only a tile that waits for memory has time to aim so.
+        waits = height <= _SHORT_TILE and instructions_per_line(layout, height) <= 2 * _FEW_INSTRUCTIONS
+        scatters = waits and code.target.cpu == "znver3"
+        further = (code.constant(_STREAMS * _PAGE_BYTES) - distance).apply("smax", 0)
 
         def prefetch() -> None:
             for _ in range(lines):
-                (panel + ahead).prefetch()
+                (_scattered(code, panel + ahead + further) if scatters else panel + ahead).prefetch()
                 ahead.set(ahead + stride)
 
         return prefetch
@@ -68,6 +77,14 @@ def multiply(code: Code, layout: Layout) -> None:
             row.set(row + height)
 
 
+def _scattered(code: Code, pointer: Pointer) -> Pointer:
+    """Reorders the cache lines of each few pages, so that consecutive ones lie in different pages."""
+    address = code.address(pointer)
+    line, first_page = address // _LINE_BYTES, address & -(_STREAMS * _PAGE_BYTES)
+    within_page = line // _STREAMS * _LINE_BYTES % _PAGE_BYTES
+    return code.pointer(first_page + line % _STREAMS * _PAGE_BYTES + within_page, I8)
+
+
 def project(
     code: Code,
     tasks: Tasks,
@@ -80,21 +97,26 @@ def project(
     biases: Pointer,
     multiply_address: Value,
     activation: str | None,
+    clamp: Clamp | None,
     gated: bool,
     fired: Rows | None,
+    blocks: Rows | None,
 ) -> None:
     """y = activation(x W + b). If gated, the panels of W alternate between the gate and what it multiplies."""
     width, sides, tokens = layout.width, 1 + gated, tasks.frame[Slot.TOKENS]
-    columns, blocks = y.width.ceil_div(width), tokens.ceil_div(rows_per_block)
+    columns, block_count = y.width.ceil_div(width), tokens.ceil_div(rows_per_block)
     panel_bytes = inputs.ceil_div(layout.slice_inputs) * layout.slice_type.itemsize
     sums = [code.array(F32, BLOCK_ROWS * width) for _ in range(sides)]
     for task in code.range(tasks.first, tasks.last):
         block, column = task // columns, task % columns
-        first = block * tokens // blocks
-        rows = (block + 1) * tokens // blocks - first
+        if blocks is None:
+            expert, first = code.constant(0), block * tokens // block_count
+            rows = (block + 1) * tokens // block_count - first
+        else:
+            expert, first, rows = (blocks.at(block).viewed(I32)[word].to(I64) for word in range(BLOCK_WORDS))
         is_dense = code.constant(1) > 0 if fired is None else _any_list_is_full(code, fired, first, rows)
         for side in range(sides):
-            number = column * sides + side
+            number = (expert * columns + column) * sides + side
             panel, bias = panels.viewed(I8) + number * panel_bytes, (biases + number * width).load(width)
             for row in code.range(0, rows):
                 (sums[side] + row * width).store(bias)
@@ -109,8 +131,14 @@ def project(
         for row in code.range(0, rows):
             for span in code.spans(outputs):
                 values = [span.load(side + row * width) for side in sums]
-                result = spoiled_by(values[0], ACTIVATIONS[activation](values[0])) if activation else values[0]
-                span.store(y.at(first + row) + column * width, result * values[1] if gated else result)
+                span.store(y.at(first + row) + column * width, _activated(values, activation, clamp))
+
+
+def _activated(sides: list[Value], activation: str | None, clamp: Clamp | None) -> Value:
+    if clamp:
+        return clamped_swiglu(sides[0], sides[1], clamp)
+    result = spoiled_by(sides[0], ACTIVATIONS[activation](sides[0])) if activation else sides[0]
+    return result * sides[1] if len(sides) == 2 else result
 
 
 def _any_list_is_full(code: Code, fired: Rows, first: Value, rows: Value) -> Value:

@@ -7,12 +7,13 @@ import numpy as np
 
 from .code import Code
 from .compiler import Compiler
-from .memory import Buffer, address_of
+from .memory import Buffer, Slot, address_of
 from .values import ADDRESS, F32, F64, I64, Pointer, Value
 
-# A step's record starts with these three words, and its arguments follow.
-FUNCTION, BLOCK_ROWS, COLUMNS = range(3)
-_HEAD_WORDS = 3
+# A step's record starts with these four words, and its arguments follow.
+FUNCTION, BLOCK_ROWS, COLUMNS, COUNT = range(4)
+_HEAD_WORDS = 4
+ALL_ROWS = 1 << 40  # A step whose blocks are this large is one task.
 
 
 class Rows(NamedTuple):
@@ -40,7 +41,8 @@ class Step:
     generator gets a Value, a Pointer or Rows in its place. Anything else, such as None, a name or a bool, reaches the
     generator as it is, and each distinct one compiles a kernel of its own.
 
-    The tokens are cut evenly into blocks of at most `block_rows`, and there is a task for each block and column.
+    The frame has the number of rows in the slot `count`. They are cut evenly into blocks of at most `block_rows`, and
+    there is a task for each block and column.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Step:
         generator: Callable[..., None],
         block_rows: int = 1,
         columns: int = 1,
+        count: Slot = Slot.TOKENS,
         **arguments: Any,
     ) -> None:
         kinds: list[tuple[str, Hashable]] = []
@@ -57,7 +60,7 @@ class Step:
             kinds.append((name, np.ndarray if isinstance(argument, np.ndarray) else _kind(argument)))
             words += _words(argument)
         function = compiler.function(_emit, (ADDRESS, ADDRESS, I64, I64), generator, tuple(kinds))
-        self.record = np.array([function, block_rows, columns, *words], np.int64)
+        self.record = np.array([function, block_rows, columns, count, *words], np.int64)
         self.buffers = {argument for argument in arguments.values() if isinstance(argument, Buffer)}
         self._arguments = arguments  # The record holds only addresses, so this keeps the arrays alive.
 
@@ -72,7 +75,7 @@ def _words(argument: Any) -> list[int]:
     if type(argument) is float:
         return [int(np.float64(argument).view(np.int64))]
     if type(argument) is Buffer:
-        return list(argument)
+        return [argument.slot, argument.width]
     return [argument] if type(argument) is int else []
 
 

@@ -70,9 +70,11 @@ class Value:
         return Value(self.builder, self.builder.shuffle_vector(node, node, indices))
 
     def to(self, element: Type, signed: bool = True) -> "Value":
-        """The same numbers in another type. A float cannot become an integer this way."""
+        """The same numbers in another type. A float that becomes an integer must be a whole number."""
         builder, wider = self.builder, bits_of(element) > bits_of(self.element)
-        if self.element in _FLOAT_BITS:
+        if self.element in _FLOAT_BITS and element not in _FLOAT_BITS:
+            convert = builder.fptosi
+        elif self.element in _FLOAT_BITS:
             convert = builder.fpext if wider else builder.fptrunc
         elif element in _FLOAT_BITS:
             convert = builder.sitofp

@@ -12,13 +12,13 @@ from ...errors import RequestError, quoted
 from ...protocols import native
 from ...protocols.messages import header_pairs
 from ...protocols.open_inference import OpenInferenceCall
-from ...protocols.options import NeuronOptions, Options
+from ...protocols.options import ExpertOptions, NeuronOptions, Options
 from ...protocols.status import error_reply
 from . import monitoring, neurons, pages, v2_metadata
 from .asgi import as_responder
 from .dependencies import NO_OPTIONS, Current
 from .gateway import Gateway, InferenceRoute
-from .openapi import FIRING, TENSOR, V2, V2_REPLY, document, operation, v1_example, v2_example
+from .openapi import CHOICES, FIRING, TENSOR, V2, V2_REPLY, document, operation, v1_example, v2_example
 from .schemas import Error, Failure, ModelInfo, ModelList
 
 _V2_OPERATION = operation("Infer by the Open Inference Protocol", None, V2, V2_REPLY)
@@ -39,6 +39,12 @@ INFERENCE_ROUTES = [
         "/v1/models/{model}/layers/{layer}/neurons",
         native.neurons,
         operation("Each token's largest or chosen hidden activations", NeuronOptions, TENSOR, FIRING),
+        v1_example,
+    ),
+    InferenceRoute(
+        "/v1/models/{model}/layers/{layer}/experts",
+        native.experts,
+        operation("Each token's chosen experts in a mixture, heaviest first", ExpertOptions, TENSOR, CHOICES),
         v1_example,
     ),
     InferenceRoute("/v2/models/{model}/infer", OpenInferenceCall, _V2_OPERATION, v2_example),

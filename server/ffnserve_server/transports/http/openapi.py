@@ -10,7 +10,7 @@ from starlette.routing import compile_path
 from ...core.service import Service
 from ...protocols.codecs import MEDIA_TYPES
 from ...protocols.open_inference_envelope import Input, Output
-from ...protocols.options import Options
+from ...protocols.options import CommonOptions
 from ...protocols.status import STATUSES
 from .gateway import InferenceRoute
 
@@ -28,11 +28,10 @@ TENSOR: Schema = {media.decode(): {"schema": {"type": "string", "format": "binar
     "application/json": {"schema": _EMBEDDINGS}
 }
 _LIKE_THE_INPUT: Schema = _EMBEDDINGS["properties"]["embeddings"]
-FIRING: Schema = {
-    "application/json": {
-        "schema": {"type": "object", "properties": dict.fromkeys(("indices", "values"), _LIKE_THE_INPUT)}
-    }
-}
+FIRING, CHOICES = (
+    {"application/json": {"schema": {"type": "object", "properties": dict.fromkeys(("indices", key), _LIKE_THE_INPUT)}}}
+    for key in ("values", "weights")
+)
 _V2_INPUT: Schema = Input.model_json_schema()
 _V2_INPUT["properties"]["data"] = {"type": "array", "items": {"anyOf": [{"type": "number"}, _VECTOR, _SEQUENCE]}}
 _V2_REQUEST: Schema = {
@@ -68,7 +67,7 @@ def v2_example(rows: list[list[int]]) -> Schema:
     return {"inputs": [{"name": "embeddings", "datatype": "FP32", "shape": [len(rows), len(rows[0])], "data": rows}]}
 
 
-def operation(summary: str, options: type[Options] | None, body: Schema, reply: Schema) -> Schema:
+def operation(summary: str, options: type[CommonOptions] | None, body: Schema, reply: Schema) -> Schema:
     parameters = []
     for name, field in options.model_json_schema()["properties"].items() if options else ():
         schema = field["anyOf"][0] if "anyOf" in field else field
@@ -117,7 +116,7 @@ def _example(service: Service, path: str) -> tuple[Schema, list[list[int]]]:
     choices = [
         (model.manifest.min_length * layer.spec.d_in, name, layer.spec, model.manifest.min_length)
         for name, model in service.repository.models.items()
-        for layer in list(model.layers.values())[:1]
+        for layer in [each for each in model.layers.values() if each.routers or "experts" not in path][:1]
         if ("{layer}" in path or model.whole)
         and ("neurons" not in path or layer.spec.d_hidden)
         and ("spatial" not in path or model.manifest.kind == "sequence")

@@ -33,6 +33,21 @@ class LayerInfo(BaseModel):
     d_hidden: int | None
     parts: list[Part]
     storage: Precision = Field(description="The format of its matrices on disk, and in memory on the CPU kernels")
+    experts: int | None = Field(description="In a mixture, how many routed experts it has")
+    top_k: int | None = Field(description="In a mixture, how many of them each token takes")
+    d_ff: int | None = Field(description="In a mixture, how many neurons each of them has")
+
+    @classmethod
+    def of(cls, layer: LoadedLayer, precision: Precision) -> Self:
+        mixture = layer.spec.mixture
+        return cls(
+            **layer.spec.model_dump(include={"name", "d_in", "d_out", "d_hidden"}),
+            parts=list(layer.programs),
+            storage=layer.spec.storage or precision,
+            experts=len(mixture.experts) if mixture else None,
+            top_k=mixture.top_k if mixture else None,
+            d_ff=mixture.d_ff if mixture else None,
+        )
 
 
 class ModelInfo(BaseModel):
@@ -64,14 +79,7 @@ class ModelInfo(BaseModel):
             engine=model.engine,
             tf32=model.device.tf32,
             limits=Limits(**service.settings.model_dump() | limits),
-            layers=[
-                LayerInfo(
-                    **layer.spec.model_dump(include={"name", "d_in", "d_out", "d_hidden"}),
-                    parts=list(layer.programs),
-                    storage=layer.spec.storage or model.manifest.precision,
-                )
-                for layer in layers or model.layers.values()
-            ],
+            layers=[LayerInfo.of(layer, model.manifest.precision) for layer in layers or model.layers.values()],
         )
 
 

@@ -57,9 +57,10 @@ function chooseModel() {
 }
 
 function chooseLayer() {
-  const { d_in, d_hidden, d_out, parts } = layer(), { source, precision, device } = model();
+  const { d_in, d_hidden, d_out, parts, experts, top_k, d_ff } = layer(), { source, precision, device } = model();
   offer("part", parts);
   $("about").textContent = `${source}. Widths ${[d_in, d_hidden, d_out].filter(Boolean).join(" → ")}, ${precision} on ${device}.`;
+  if (experts) $("about").append(` Each token takes ${top_k} of ${experts} experts, which have ${d_ff} neurons each.`);
   [selected, silenced] = [null, new Set()];
   return $("vectors").value && rows[0]?.length === d_in ? run() : use(sample(model(), layer()));
 }
