@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from ffnserve_models import GMLP, Block, FeedForward
+from ffnserve_models import GMLP, Block, FeedForward, MixtureOfExperts
 from ffnserve_models.checkpoint import Checkpoint
 from ffnserve_models.files import Files
 from ffnserve_models.readers import Reader, reader_for
@@ -128,8 +128,11 @@ def _plans(module: nn.Module, d_in: int | None = None, seq_len: int | None = Non
             raise ExportError(f"{name} is {value}; it must be at least 1")
     # A subclass with its own forward may compute anything, so it counts as the user's own module.
     mlp = module.mlp if isinstance(module, Block) and type(module).forward is Block.forward else module
-    if isinstance(module, Block | FeedForward) and type(mlp).forward is FeedForward.forward and seq_len is None:
+    is_ours = type(mlp).forward in (FeedForward.forward, MixtureOfExperts.forward)
+    if isinstance(module, Block | FeedForward | MixtureOfExperts) and is_ours and seq_len is None:
         plans = [plan_feed_forward(module)]
+    elif any(isinstance(child, MixtureOfExperts) for child in module.modules()):
+        raise ExportError("a MixtureOfExperts cannot be traced; export it alone or in a Block, with no seq_len")
     elif isinstance(module, GMLP) and type(module).forward is GMLP.forward and seq_len in (None, module.seq_len):
         plans = plan_gmlp(module)
     elif d_in is None:

@@ -12,8 +12,8 @@ from typing import Self
 import numpy as np
 
 from ffnserve_server.engine import Array
-from ffnserve_server.format.files import content_name
-from ffnserve_server.format.manifest import FILE_PATTERN, MANIFEST, Manifest
+from ffnserve_server.format.files import FILE_PATTERN, content_name
+from ffnserve_server.format.manifest import MANIFEST, Manifest
 
 from .errors import ExportError
 

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from ffnserve_models import MixtureOfExperts
 from ffnserve_server.engine import Array, LoadedLayer, available_threads, open_device
 from ffnserve_server.format.manifest import Layer, MeasuredError
 from ffnserve_server.format.weight_formats import FORMATS
 
 from .errors import ExportError
 from .folder import Folder
+from .mixtures import store_mixture
 from .neuron_graphs import store_neuron_stages
 from .overflow import warn_of_overflow
 from .precision import lowered
@@ -35,6 +37,13 @@ class LayerWriter:
         self.identity: list[str] = []
 
     def write(self, name: str, plan: Plan, promotes: str | None = None) -> None:
+        self._shape = {"kind": plan.kind, "min_length": plan.min_length, "max_length": plan.max_length}
+        if isinstance(plan.references.get("mlp"), MixtureOfExperts):
+            stored = store_mixture(name, plan, self._folder, self._precision, self._tracer)
+            self._layers.append(stored.layer.model_copy(update={"promotes": promotes}))
+            self._errors.append(stored.errors)
+            self.identity += stored.identity
+            return
         layer = self._store(name, plan, promotes)
         if self._precision.name == "fp16":
             warn_of_overflow(name, plan)
@@ -44,11 +53,12 @@ class LayerWriter:
         ]
         self._errors.append(np.max(errors, axis=0))
         self._layers.append(layer)
-        self._shape = {"kind": plan.kind, "min_length": plan.min_length, "max_length": plan.max_length}
 
     def manifest_fields(self) -> dict[str, Any]:
         errors, device = np.concatenate(self._errors), self._for_graphs.name
         where = "cpu, widened to fp32" if self._is_bf16 and device == "cpu" else device
+        if any(layer.mixture for layer in self._layers):
+            where = "cpu, with the stored experts in PyTorch"
         error = MeasuredError(max=float(errors.max()), median=float(np.median(errors)), verified_on=where)
         return {"layers": self._layers, "precision": self._precision.name, "measured_error": error, **self._shape}
 

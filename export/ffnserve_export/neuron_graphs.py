@@ -1,5 +1,7 @@
 """Two stages without weights that work on a hidden layer, so that on CUDA it never leaves the device."""
 
+from collections.abc import Sequence
+
 import onnx.parser
 
 from ffnserve_server.format.manifest import SHAPE_NODE, Stage
@@ -37,12 +39,13 @@ read ({type}[tokens, d_hidden] x, int64[tokens, count] chosen) => (float[tokens,
 }}"""
 
 
-def store_neuron_stages(folder: Folder, precision: WeightFormat) -> dict[str, Stage]:
+def store_neuron_stages(
+    folder: Folder, precision: WeightFormat, keys: Sequence[str] = ("edit", "read")
+) -> dict[str, Stage]:
     number = onnx.helper.np_dtype_to_tensor_dtype((precision if precision.is_half else FP32).dtype)
     name = onnx.TensorProto.DataType.Name(number).lower()
-    return {
-        key: _store(folder, text.format(type=name, number=number)) for key, text in (("edit", _EDIT), ("read", _READ))
-    }
+    texts = {"edit": _EDIT, "read": _READ}
+    return {key: _store(folder, texts[key].format(type=name, number=number)) for key in keys}
 
 
 def _store(folder: Folder, text: str) -> Stage:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ffnserve_models import GMLP, Block, FeedForward, SpatialGatingUnit
+from ffnserve_models import GMLP, Block, FeedForward, MixtureOfExperts, SpatialGatingUnit
 from ffnserve_server.format.formula import Formula
 from ffnserve_server.format.manifest import Kind, Part
 
+from .errors import ExportError
 from .formulas import formula_of
 
 
@@ -46,19 +47,22 @@ class Plan:
         return "position_wise" if self.max_length is None else "sequence"
 
 
-def plan_feed_forward(module: FeedForward | Block) -> Plan:
+def plan_feed_forward(module: FeedForward | MixtureOfExperts | Block) -> Plan:
+    """A mixture's plan has stages only for what surrounds it. The others are not traced."""
     mlp = module.mlp if isinstance(module, Block) else module
-    stages = {"up": Stage(mlp, "_up", {"x": mlp.d_model}), "down": Stage(mlp, "_down", {"x": mlp.d_ff})}
-    if isinstance(module, Block):
-        before, after = module._surroundings()
-        if before:
-            stages = {"pre": Stage(module, "_before", {"x": mlp.d_model})} | stages
-        if after:
-            stages["post"] = Stage(module, "_after", {"x": mlp.d_out, "skip": mlp.d_model})
-    parts: dict[Part, list[str]] = {"block": list(stages), "mlp": ["up", "down"]}
-    return Plan(
-        stages, parts, {"block": module, "mlp": mlp}, mlp.d_model, mlp.d_out, mlp.d_ff, formula=formula_of(module)
-    )
+    stages, inner, formula = {}, ["route", "up", "down"], formula_of(module)
+    if isinstance(mlp, FeedForward):
+        stages = {"up": Stage(mlp, "_up", {"x": mlp.d_model}), "down": Stage(mlp, "_down", {"x": mlp.d_ff})}
+        inner = list(stages)
+    elif formula is None:
+        raise ExportError("a MixtureOfExperts with a subclass, a hook, an adapter or shared weights cannot be exported")
+    before, after = module._surroundings() if isinstance(module, Block) else (False, False)
+    if before:
+        stages = {"pre": Stage(module, "_before", {"x": mlp.d_model})} | stages
+    if after:
+        stages["post"] = Stage(module, "_after", {"x": mlp.d_out, "skip": mlp.d_model})
+    parts: dict[Part, list[str]] = {"block": ["pre"] * before + inner + ["post"] * after, "mlp": inner}
+    return Plan(stages, parts, {"block": module, "mlp": mlp}, mlp.d_model, mlp.d_out, mlp.d_ff, formula=formula)
 
 
 def plan_gmlp(stack: GMLP) -> list[Plan]:

@@ -52,19 +52,26 @@ def measure(plan: Plan, layer: LoadedLayer, precision: WeightFormat) -> Array:
     for part, program in layer.programs.items():
         label = f"layer {layer.spec.name} ({part})"
         expected = np.concatenate([_rows(plan.references[part](torch.tensor(x)).numpy()) for x in inputs])
-        if not np.isfinite(expected).all():
-            raise ExportError(f"{label} gives NaN or infinity in PyTorch itself; check its weights")
         try:
-            errors = row_errors(np.concatenate([_rows(program.run(x)) for x in inputs]), expected)
+            actual = np.concatenate([_rows(program.run(x)) for x in inputs])
         except Exception as error:  # onnxruntime's exceptions share no other base.
             raise ExportError(f"{label} does not run at sizes other than the traced one: {error}") from error
-        if errors.max() > precision.tolerance:
-            raise ExportError(
-                f"{label} differs from PyTorch by {errors.max():.1e} once exported; "
-                f"{precision.name} allows {precision.tolerance:.0e}"
-            )
-        found.append(errors)
+        found.append(checked_errors(label, actual, expected, precision))
     return np.concatenate(found)
+
+
+def checked_errors(label: str, actual: Array, expected: Array, precision: WeightFormat) -> Array:
+    if not np.isfinite(expected).all():
+        raise ExportError(f"{label} gives NaN or infinity in PyTorch itself; check its weights")
+    if actual.shape != expected.shape:
+        raise ExportError(f"{label} does not run at sizes other than the traced one: it gives another shape")
+    errors = row_errors(actual, expected)
+    if errors.max() > precision.tolerance:
+        raise ExportError(
+            f"{label} differs from PyTorch by {errors.max():.1e} once exported; "
+            f"{precision.name} allows {precision.tolerance:.0e}"
+        )
+    return errors
 
 
 def _rows(array: Array) -> Array:

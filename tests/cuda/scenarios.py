@@ -86,6 +86,18 @@ def run_every_part(*folders):
     print("placed", len(folders))
 
 
+def place_mixtures(*folders):
+    """Opening a session places its nodes. They cannot run here, since a kernel must count each expert's rows."""
+    device, opened = open_device("cuda", 1), []
+    open_session = device.open
+    device.open = lambda *given: opened[-1].append(open_session(*given)) or opened[-1][-1]
+    for folder in folders:
+        opened.append([])
+        load(folder, device)
+    assert {len(sessions) for sessions in opened} == {7}
+    print("placed", len(folders))
+
+
 def run_different_shapes_together(folder, layer):
     """Some kernels pass their settings to the card through pinned memory, which must last until its copy has run."""
     manifest, program = read_manifest(Path(folder)), layer.programs["block"]

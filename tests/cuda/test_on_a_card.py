@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from ffnserve import Client
 from ffnserve_export import export
-from ffnserve_models import Block, FeedForward
+from ffnserve_models import Block, FeedForward, MixtureOfExperts, Routing
 from ffnserve_models.feed_forward import ACTIVATIONS, GATED
 from ffnserve_server.format.weight_formats import FORMATS
 from tests.cuda.test_server import check_mixed_load
+from tests.mixtures import choices, clear_of_ties
 from tests.support import NPY, computed, hosted, npy, randomised, row_error, rows
 
 pytestmark = pytest.mark.gpu
@@ -34,6 +36,18 @@ def test_every_precision_matches_pytorch(lowered, modules, precision):
         for name in ("block", "amlp", "own"):
             x = rows(40, 9, 8)
             assert row_error(server.transform(name, x), computed(modules[name], x)) < FORMATS[precision].tolerance
+
+
+@pytest.mark.parametrize("precision", FORMATS)
+def test_a_mixture_matches_pytorch_whichever_experts_are_idle(tmp_path, precision):
+    rule = Routing("sigmoid", choice_bias=True, groups=4, top_groups=2, group_best=2)
+    block = randomised(Block(MixtureOfExperts(128, 64, 16, 3, routing=rule, bias=True, d_shared=32), "rms"))
+    with hosted(export(block, tmp_path / "m", precision=precision), device="cuda") as server:
+        for tokens in (1, 3, 300, 9000):
+            x = rows(tokens, 128, seed=tokens)
+            x = x[clear_of_ties(block, x)]
+            assert row_error(server.transform("m", x), computed(block, x)) < FORMATS[precision].tolerance
+            assert np.array_equal(np.sort(Client(server.url).experts("m", x).indices), np.sort(choices(block, x)[0]))
 
 
 def test_overlapping_batches_of_every_type_get_pytorchs_numbers(linear):

@@ -5,11 +5,11 @@ from torch import nn
 
 from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_models import GMLP, Block, FeedForward
+from ffnserve_models import GMLP, Block, FeedForward, MixtureOfExperts, Routing
 from ffnserve_models.feed_forward import ACTIVATIONS, GATED
 from ffnserve_models.files import Files
 from ffnserve_server.format.weight_formats import FORMATS
-from tests.cuda.scenarios import refuse_a_stray_node, run_every_part
+from tests.cuda.scenarios import place_mixtures, refuse_a_stray_node, run_every_part
 from tests.support import ROOT, randomised
 
 pytestmark = pytest.mark.stand_in
@@ -41,6 +41,22 @@ def test_every_activation_in_every_precision_is_placed_on_cuda(play, tmp_path, p
         export(FeedForward(8, 32, name), tmp_path / name, precision=precision) for name in (*ACTIVATIONS, *GATED)
     ]
     assert f"placed {len(folders)}" in play(run_every_part, *folders)
+
+
+@pytest.mark.parametrize("precision", FORMATS)
+def test_mixtures_are_placed_on_cuda_in_sessions_that_do_not_grow_with_their_experts(play, tmp_path, precision):
+    rules = {
+        "fp32": {"routing": Routing("sigmoid", choice_bias=True, groups=2, group_best=2), "d_shared": 8},
+        "fp16": {"routing": Routing("sparse_mixer", renormalise=False, jitter=0.1), "activation": "gelu"},
+        "bf16": {"bias": True, "clamp": (1.7, 7.0)},
+        "int8": {"routing": Routing("sigmoid", weigh_inputs=True), "bias": True},
+        "int4": {"routing": Routing(groups=2), "d_shared": 8, "shared_gate": True},
+    }
+    folders = [
+        export(MixtureOfExperts(8, 8, count, 2, **rules[precision]), tmp_path / str(count), precision=precision)
+        for count in ((4, 32) if precision == "fp32" else (4,))
+    ]
+    assert f"placed {len(folders)}" in play(place_mixtures, *folders)
 
 
 def test_sparse_coders_are_placed_on_cuda(play, tmp_path):

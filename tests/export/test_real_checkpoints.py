@@ -2,8 +2,11 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
+from ffnserve_models.checkpoint import Checkpoint
+from ffnserve_models.files import Files
 from tests.judges import observe, sample_inputs
-from tests.support import DISTILGPT2, MINILM, SMOL, TEXT, hosted, row_error
+from tests.mixtures import clear_of_ties
+from tests.support import DISTILGPT2, GRANITE, MINILM, SMOL, TEXT, hosted, row_error
 
 
 @pytest.mark.parametrize(("source", "layers"), [(DISTILGPT2, 6), (MINILM, 6), (SMOL, 30)])
@@ -27,8 +30,23 @@ def test_other_families_match_too(exported, source):
     assert_served_as_seen(exported(source), observe(model, **sample_inputs(model)))
 
 
-def assert_served_as_seen(folder, seen):
-    with hosted(folder) as server:
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["auto", "onnxruntime"])
+def test_every_layer_of_a_real_mixture_matches_transformers_on_real_text(exported, engine):
+    model = AutoModel.from_pretrained(GRANITE, dtype=torch.float32)
+    seen = observe(model, **AutoTokenizer.from_pretrained(GRANITE)(TEXT * 4, return_tensors="pt"))
+    del model
+    checkpoint, tokens = Checkpoint(Files(GRANITE)), len(seen["0", "mlp"][0])
+    kept = {layer: clear_of_ties(checkpoint.read(layer).mlp, seen[layer, "mlp"][0]) for layer in checkpoint.layers}
+    seen = {(layer, part): (x[kept[layer]], y[kept[layer]]) for (layer, part), (x, y) in seen.items()}
+    print(f"{sum(tokens - len(x) for x, _ in seen.values())} of {tokens * len(seen)} rows are at a tie")
+    assert len(seen) == 48
+    assert min(len(x) for x, _ in seen.values()) > 0.9 * tokens
+    assert_served_as_seen(exported(GRANITE), seen, engine)
+
+
+def assert_served_as_seen(folder, seen, engine="auto"):
+    with hosted(folder, engine=engine) as server:
         errors = {
             key: row_error(server.transform("real", x, key[0], f"part={key[1]}"), y) for key, (x, y) in seen.items()
         }
