@@ -61,4 +61,5 @@ class AsyncClient:
     describe = _awaited(Client.describe)
     transform = _awaited(Client.transform)
     neurons = _awaited(Client.neurons)
+    experts = _awaited(Client.experts)
     neuron = _awaited(Client.neuron)

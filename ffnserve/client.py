@@ -34,6 +34,13 @@ class Neurons(NamedTuple):
     values: Any
 
 
+class Experts(NamedTuple):
+    """Each is [..., tokens, top_k], heaviest first, and the kind of thing that was given."""
+
+    indices: Any
+    weights: Any
+
+
 class Client:
     """Safe across threads, and can be pickled. `url` and `api_key` default to FFNSERVE_URL and FFNSERVE_API_KEY.
 
@@ -118,6 +125,22 @@ class Client:
             for span, rows, _ in _pieces(packed, info, shape[1] * _JSON_PAIR_BYTES):
                 self._with_retries(self._transport.neurons, call, choice, rows, indices[span], values[span])
             return Neurons(packed.restore(indices), packed.restore(values))
+
+        return self._with_one_version(model, name, fingerprint, run)
+
+    def experts(
+        self, model: str, x: Any, layer: Layer = 0, part: str = "block", *, fingerprint: str | None = None
+    ) -> Experts:
+        """The experts that each token takes in a mixture, and the weight of each. Shared experts are not listed."""
+        packed, name = pack(x), _name(layer)
+
+        def run(info: Info) -> Experts:
+            call = Call(model, name, part, (), info["fingerprint"])
+            shape = len(packed.rows), info["layers"][0].get("top_k") or 1  # The server refuses a dense layer.
+            indices, weights = np.empty(shape, np.int64), np.empty(shape, FLOAT32)
+            for span, rows, _ in _pieces(packed, info, shape[1] * _JSON_PAIR_BYTES):
+                self._with_retries(self._transport.experts, call, rows, indices[span], weights[span])
+            return Experts(packed.restore(indices), packed.restore(weights))
 
         return self._with_one_version(model, name, fingerprint, run)
 

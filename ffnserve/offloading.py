@@ -15,6 +15,7 @@ def offload(hf_model: Any, client: Client, name: str, layers: Layers = None) -> 
     """Replaces the model's MLPs, in place, with calls to the served model `name`, and frees their weights.
 
     `layers` is a list or a selection such as "0,3-5". Nothing changes unless every served layer matches the model's.
+    A mixture of experts moves whole, with its router, so the model no longer returns router logits.
     """
     require("offloading", "transformers")
     from .remote.swapping import swap_checked

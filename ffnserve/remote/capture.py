@@ -28,7 +28,7 @@ def capture(source: str, text: str, layer: str, part: str) -> tuple[list[str], A
     chosen = select_layers(list(places), layer)
     if len(chosen) > 1:
         raise ValueError(f"--layer is {layer}; name one layer")
-    prefix, stack, projections = places[chosen[0]]
+    prefix, stack, projections, _ = places[chosen[0]]
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(**location)
     ids = tokenizer(text)["input_ids"]
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", len(ids))

@@ -34,8 +34,8 @@ def load(source: str, client: Client, name: str, layers: Layers, options: dict[s
         swap(self, mlps, client, name, info["fingerprint"])
         skipped = [
             re.escape(path.removeprefix(f"{self.base_model_prefix}.") + ".")
-            for paths in mlps.values()
-            for path in paths
+            for mlp in mlps.values()
+            for path in mlp.paths
         ]
         self._keys_to_ignore_on_load_unexpected = {*(self._keys_to_ignore_on_load_unexpected or ()), *skipped}
 

@@ -12,17 +12,19 @@ from ..client import Client
 
 
 class RemoteMLP(nn.Module):
-    def __init__(self, client: Client, model: str, layer: str, fingerprint: str) -> None:
+    def __init__(self, client: Client, model: str, layer: str, fingerprint: str, returns_pair: bool = False) -> None:
+        """With `returns_pair`, it gives None beside its output, where the model expects the router's scores."""
         super().__init__()
         self.client, self.model, self.layer, self.fingerprint = client, model, layer, fingerprint
+        self.returns_pair = returns_pair
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, None]:
         """[..., d_model] -> [..., d_model]"""
         edits = [edit for edit in EDITS.get() if edit.mlp is self]
         y = self._edited(x, edits) if edits else self._call(x)
         if x.requires_grad:
             y = _NoGradient.apply(x, y)  # type: ignore[no-untyped-call]
-        return y
+        return (y, None) if self.returns_pair else y
 
     def _call(self, x: Tensor, edit: dict[int, float] | None = None) -> Tensor:
         y: Tensor = self.client.transform(self.model, x, self.layer, "mlp", edit=edit, fingerprint=self.fingerprint)

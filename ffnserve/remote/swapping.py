@@ -1,17 +1,16 @@
 """Finds a live model's MLPs by the family table, and puts remote ones in their place."""
 
-import copy
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 from transformers import Cache
 
 from ffnserve_models.checkpoint import locate
-from ffnserve_models.families import FAMILIES, Family
+from ffnserve_models.families import FAMILIES
+from ffnserve_models.family import Family
 from ffnserve_server.format.selection import describe_layers, select_layers
 
 from ..client import Client
@@ -19,6 +18,7 @@ from ..errors import ModelChangedError
 from ..transports import Info
 from . import Layers
 from .mlp import EDITS, Edit, RemoteMLP
+from .probing import check_same
 
 # The rest are for images, or have bare projections in each layer and so no MLP to swap.
 SUPPORTED = [name for name in FAMILIES if name not in ("bart", "whisper", "opt", "vit", "dinov2", "clip")]
@@ -30,27 +30,50 @@ def family_to_offload(config: Any) -> Family:
     return FAMILIES[config.model_type]
 
 
-def find_mlps(model: Any, layers: Layers) -> dict[str, tuple[str, ...]]:
-    """For each chosen layer, the paths of the modules that, one after the other, are its MLP."""
+class Mlp(NamedTuple):
+    paths: tuple[str, ...]  # These modules, one after the other, are a layer's MLP.
+    is_mixture: bool = False
+
+
+def find_mlps(model: Any, layers: Layers) -> dict[str, Mlp]:
     family, modules = family_to_offload(model.config), dict(model.named_modules())
-    found: dict[str, tuple[str, ...]] = {
-        module.layer: (path,) for path, module in modules.items() if isinstance(module, RemoteMLP)
-    }
-    for layer, (prefix, _, projections) in locate(family, [f"{path}.weight" for path in modules], "the model").items():
+    found = {module.layer: Mlp((path,)) for path, module in modules.items() if isinstance(module, RemoteMLP)}
+    places = locate(family, [f"{path}.weight" for path in modules], "the model")
+    for layer, (prefix, _, projections, is_mixture) in places.items():
         first, last = (name.partition(".")[0] for name in (projections.up, projections.down))
         # BERT's MLP is in two modules, and the second also holds the norm and the residual.
-        found[layer] = (prefix + first,) if first == last else (prefix + first, prefix + projections.down)
+        paths = (prefix + first,) if first == last else (prefix + first, prefix + projections.down)
+        found[layer] = Mlp(paths, is_mixture)
     order = {path: number for number, path in enumerate(modules)}
-    names = sorted(found, key=lambda layer: order[found[layer][0]])
+    names = sorted(found, key=lambda layer: order[found[layer].paths[0]])
     selection = layers if layers is None or isinstance(layers, str) else ",".join(map(str, layers))
     return {layer: found[layer] for layer in select_layers(names, selection)}
 
 
-def swap(model: nn.Module, mlps: dict[str, tuple[str, ...]], client: Client, name: str, fingerprint: str) -> None:
-    for layer, (first, *rest) in mlps.items():
-        model.set_submodule(first, RemoteMLP(client, name, layer, fingerprint).train(model.training))
+def swap(model: Any, mlps: dict[str, Mlp], client: Client, name: str, fingerprint: str) -> None:
+    mixture = family_to_offload(model.config).mixture
+    for layer, ((first, *rest), is_mixture) in mlps.items():
+        returns_pair = is_mixture and mixture is not None and mixture.returns_pair
+        model.set_submodule(first, RemoteMLP(client, name, layer, fingerprint, returns_pair).train(model.training))
         for path in rest:
             model.set_submodule(path, nn.Identity())
+    for stack in {_stack_of(model, mlp.paths[0]) for mlp in mlps.values() if mlp.is_mixture}:
+        stack.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
+
+
+def _stack_of(model: nn.Module, path: str) -> nn.Module:
+    """The module that holds the list of layers."""
+    return model.get_submodule(re.sub(r"\.?\w+\.\d+\..*", "", path))
+
+
+def _refuse_router_logits(stack: Any, _: object, named: dict[str, Any]) -> None:
+    """transformers would leave the remote layers out of them, and out of its balancing loss, without a word."""
+    asked = named.get("output_router_logits")
+    if getattr(stack.config, "output_router_logits", False) if asked is None else asked:
+        raise ValueError(
+            "an offloaded mixture of experts returns no router logits; set output_router_logits=False, "
+            "and see Client.experts for each token's experts and weights"
+        )
 
 
 def describe(client: Client, name: str, layers: list[str]) -> Info:
@@ -90,8 +113,7 @@ class Offloaded:
                 caches = [value for value in (*given, *named.values()) if isinstance(value, Cache)]
                 edit.cached = int(caches[0].get_seq_length()) if caches else 0
 
-        stack = self._model.get_submodule(re.sub(r"\.?\w+\.\d+\..*", "", path))  # what holds the list of layers
-        with stack.register_forward_pre_hook(note_cache, with_kwargs=True):
+        with _stack_of(self._model, path).register_forward_pre_hook(note_cache, with_kwargs=True):
             before = EDITS.set((*EDITS.get(), edit))
             try:
                 yield
@@ -101,31 +123,11 @@ class Offloaded:
 
 def swap_checked(model: nn.Module, client: Client, name: str, layers: Layers) -> Offloaded:
     mlps = find_mlps(model, layers)
-    local = {layer: paths for layer, paths in mlps.items() if not isinstance(model.get_submodule(paths[0]), RemoteMLP)}
+    local = {layer: mlp for layer, mlp in mlps.items() if not isinstance(model.get_submodule(mlp.paths[0]), RemoteMLP)}
     if local:
         info = describe(client, name, list(local))
-        for layer, paths in local.items():
-            _probe(
-                nn.Sequential(*map(model.get_submodule, paths)),
-                RemoteMLP(client, name, layer, info["fingerprint"]),
-                info,
-            )
+        for layer, (paths, is_mixture) in local.items():
+            own = nn.Sequential(*map(model.get_submodule, paths))
+            check_same(own, RemoteMLP(client, name, layer, info["fingerprint"]), info, is_mixture)
         swap(model, local, client, name, info["fingerprint"])
     return Offloaded(model)
-
-
-@torch.no_grad()
-def _probe(local: nn.Module, remote: RemoteMLP, info: Info) -> None:
-    rounding = torch.finfo(next(local.parameters()).dtype).eps
-    tolerance = max(1e-2 if info["tf32"] else 1e-4, 4 * rounding, 4 * info["measured_error"]["max"])
-    x = torch.randn(1, 1, info["layers"][0]["d_in"], generator=torch.Generator().manual_seed(0))
-    try:
-        expected = copy.deepcopy(local).to("cpu", torch.float32).eval()(x)
-        error = float((remote(x) - expected).norm() / expected.norm().clamp_min(1e-30))
-    except RuntimeError as failure:
-        raise ModelChangedError(f'layer {remote.layer} of "{remote.model}" is not this model\'s: {failure}') from None
-    if not error <= tolerance:
-        raise ModelChangedError(
-            f'layer {remote.layer} of "{remote.model}" is not this model\'s: a probe row differs by {error:.1e}. '
-            f"It was exported from {info['source']}"
-        )

@@ -47,5 +47,8 @@ class Transport(Protocol):
     def neurons(self, call: Call, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
         """Fills `indices` and `values`, which are each [tokens, count]."""
 
+    def experts(self, call: Call, rows: Array, indices: Array, weights: Array) -> None:
+        """Fills `indices` and `weights`, which are each [tokens, top_k]."""
+
     def close(self) -> None:
         """Frees what it holds while idle. It may still be used afterwards."""

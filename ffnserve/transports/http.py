@@ -70,9 +70,18 @@ class HttpTransport:
             target += f"&top_k={choice.top_k}"
         if choice.neurons is not None:
             target += f"&neurons={','.join(map(str, choice.neurons))}"
+        self._read_into(target, rows, {"indices": indices, "values": values})
+
+    def experts(self, call: Call, rows: Array, indices: Array, weights: Array) -> None:
+        target = _target(call, "experts", WIRE_TYPES[rows.dtype])
+        self._read_into(target, rows, {"indices": indices, "weights": weights})
+
+    def _read_into(self, target: str, rows: Array, outputs: dict[str, Array]) -> None:
+        """Posts the rows, and fills each array from the reply's field of that name."""
 
         def fill(found: Info) -> bool:
-            for out, listed in ((indices, np.array(found["indices"])), (values, np.array(found["values"]))):
+            for name, out in outputs.items():
+                listed = np.array(found[name])
                 if listed.shape != out.shape:
                     return False
                 np.copyto(out, listed, casting="same_kind")
@@ -140,7 +149,7 @@ def _is_description(found: Any) -> bool:
     """Whether it has all that the client works from."""
     texts = [found["name"], found["kind"], found["fingerprint"]]
     sizes = [found["limits"][name] for name in _LIMITS] + [found["layers"][0]["d_in"], found["layers"][-1]["d_out"]]
-    sizes.append(found["layers"][0]["d_hidden"] or 1)
+    sizes += [found["layers"][0]["d_hidden"] or 1, found["layers"][0].get("top_k") or 1]
     return all(isinstance(text, str) for text in texts) and all(isinstance(size, int) and size > 0 for size in sizes)
 
 

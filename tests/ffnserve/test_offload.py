@@ -1,4 +1,6 @@
+import copy
 import gc
+import re
 import shutil
 import weakref
 
@@ -14,8 +16,10 @@ from ffnserve.remote.swapping import SUPPORTED
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models.checkpoint import Checkpoint
 from ffnserve_models.files import Files
-from tests.judges import observe, sample_inputs, small_config
-from tests.support import DISTILGPT2, MINILM, SMOL, TEXT, command, hosted, randomised, row_error
+from tests.judges import observe, sample_inputs, small_config, small_model
+from tests.support import DISTILGPT2, GRANITE, MINILM, SMOL, TEXT, command, hosted, randomised, row_error
+
+MLP = r"\.(mlp|block_sparse_moe)\."
 
 
 def greedy(model, source, count=64):
@@ -23,17 +27,22 @@ def greedy(model, source, count=64):
     return model.generate(**inputs, do_sample=False, min_new_tokens=count, max_new_tokens=count).tolist()
 
 
-@pytest.mark.parametrize("source", [DISTILGPT2, pytest.param(SMOL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "source", [DISTILGPT2, *(pytest.param(name, marks=pytest.mark.slow) for name in (SMOL, GRANITE))]
+)
 def test_four_clients_at_once_generate_the_same_64_tokens_as_locally(exported, pool, source):
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    local, matrix = greedy(model, source), weakref.ref(next(p for n, p in model.named_parameters() if ".mlp." in n))
+    local, matrix = (
+        greedy(model, source),
+        weakref.ref(next(p for n, p in model.named_parameters() if re.search(MLP, n))),
+    )
     with hosted(exported(source)) as server:
         offload(model, Client(server.url), "real")
         gc.collect()
         assert matrix() is None
         hollow = load_offloaded(source, Client(server.url), "real", dtype=torch.float32)
         assert type(hollow) is type(model)
-        assert not any(".mlp." in name for name in hollow.state_dict())
+        assert not any(re.search(MLP, name) for name in hollow.state_dict())
         assert list(pool.map(greedy, [model, hollow] * 2, [source] * 4)) == [local] * 4
 
 
@@ -76,13 +85,37 @@ class LocalClient:
 @torch.no_grad()
 @pytest.mark.parametrize("model_type", SUPPORTED)
 def test_every_supported_family_is_swapped_in_the_right_place(tmp_path, model_type):
-    (model := randomised(AutoModel.from_config(small_config(model_type)))).save_pretrained(tmp_path)
+    (model := small_model(model_type)).save_pretrained(tmp_path)
     inputs, client, size = sample_inputs(model), LocalClient(tmp_path), model.num_parameters()
-    local = model(**inputs).last_hidden_state.numpy()
+    local = model(**inputs)[0].numpy()
     assert offload(model, client, "m").layers == client.checkpoint.layers
     for remote in (model, load_offloaded(tmp_path, client, "m")):
         assert remote.num_parameters() == model.num_parameters() < size
-        assert row_error(remote(**inputs).last_hidden_state.numpy(), local) < 1e-5
+        assert row_error(remote(**inputs)[0].numpy(), local) < 1e-5
+
+
+@torch.no_grad()
+def test_a_mixture_moves_whole_and_says_that_it_has_no_router_logits(tmp_path):
+    model = randomised(AutoModelForCausalLM.from_config(small_config("gpt_oss")))
+    model.save_pretrained(tmp_path / "source")
+    export_checkpoint(Files(str(tmp_path / "source")), tmp_path / "m")
+    inputs, other = sample_inputs(model), copy.deepcopy(model)
+    other.model.layers[1].mlp.experts.down_proj[5] *= 1.05
+    local = model.generate(**inputs, do_sample=False, min_new_tokens=8, max_new_tokens=8).tolist()
+    with hosted(tmp_path / "m") as server:
+        client = Client(server.url)
+        with pytest.raises(ModelChangedError, match=r"layer 1 .* probe row"):
+            offload(other, client, "m")
+        offload(copy.deepcopy(model).bfloat16(), client, "m")  # Its rounded routers choose otherwise for some rows.
+        offload(model, client, "m")
+        for remote in (model, load_offloaded(tmp_path / "source", client, "m")):
+            assert not any(".mlp." in name for name in remote.state_dict())
+            assert remote.generate(**inputs, do_sample=False, min_new_tokens=8, max_new_tokens=8).tolist() == local
+            with pytest.raises(ValueError, match="no router logits"):
+                remote(**inputs, output_router_logits=True)
+            remote.config.output_router_logits = True
+            with pytest.raises(ValueError, match="no router logits"):
+                remote(**inputs)
 
 
 def test_other_weights_a_change_midway_and_a_backward_pass_each_fail_clearly(tmp_path):
