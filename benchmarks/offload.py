@@ -1,7 +1,11 @@
-"""SmolLM2 with its FFNs on a server on loopback, beside the same model whole: speed, memory and bf16's difference."""
+"""A model with its FFNs on a server on loopback, beside the same model whole: speed, memory and bf16's difference.
+
+The argument is a Hub id, and is SmolLM2 unless given.
+"""
 
 import multiprocessing
 import re
+import sys
 import time
 from pathlib import Path
 from statistics import median
@@ -12,7 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ffnserve import Client, load_offloaded
 
-SOURCE, NAME, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM2-135M-Instruct", 64
+SOURCE = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAME, TOKENS = SOURCE.rpartition("/")[2], 64
 
 
 def load(url, dtype=torch.float32):
@@ -25,9 +30,13 @@ def prompt():
     return AutoTokenizer.from_pretrained(SOURCE)("The history of basketball began", return_tensors="pt")
 
 
+def generate(model, inputs):
+    return model.generate(**inputs, do_sample=False, min_new_tokens=TOKENS, max_new_tokens=TOKENS).tolist()
+
+
 def speed(model):
     inputs, start = prompt(), time.perf_counter()
-    model.generate(**inputs, do_sample=False, min_new_tokens=TOKENS, max_new_tokens=TOKENS)
+    generate(model, inputs)
     return TOKENS / (time.perf_counter() - start)
 
 
@@ -39,6 +48,7 @@ def peak_megabytes(url):
 if __name__ == "__main__":
     with ffnserve(SOURCE, "--device", "cpu") as server, torch.no_grad():
         whole, hollow = load(None), load(server.url)
+        print("the same greedy tokens:", generate(whole, prompt()) == generate(hollow, prompt()))
         for threads in sorted({1, torch.get_num_threads()}):
             torch.set_num_threads(threads)
             local, remote = map(median, zip(*[(speed(whole), speed(hollow)) for _ in range(5)], strict=True))
