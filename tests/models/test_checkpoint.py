@@ -57,7 +57,7 @@ def test_a_config_saved_by_a_windows_editor_reads(tmp_path, encoding):
         ({"model_type": "mamba"}, "'mamba'.*gpt2.*llama"),
         ({}, "model_type None"),
         ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "is quantised.*llama"),
-        ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts.*llama"),
+        ({"model_type": "llama", "num_local_experts": 8}, "mixture of experts.*llama"),
         ({"model_type": "llama", "hidden_act": "relu2"}, "activation 'relu2'"),
     ],
 )

@@ -17,7 +17,7 @@ COMMITS = {"main": "a" * 40, "old": "b" * 40}
 @pytest.fixture
 def hub(tmp_path):
     transformers.LlamaModel(small_config("llama")).save_pretrained(tmp_path / COMMITS["old"], max_shard_size="4KB")
-    transformers.MixtralModel(small_config("mixtral")).save_pretrained(tmp_path / COMMITS["main"])
+    transformers.MambaModel(small_config("mamba")).save_pretrained(tmp_path / COMMITS["main"])
     downloads = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -49,7 +49,7 @@ def test_only_what_is_wanted_is_downloaded(hub, tmp_path):
     env, downloads = hub
     arguments = ("--layers", "1", "--out", tmp_path / "m")
     assert "HF_TOKEN" in command("export", "org/private@old", *arguments, env=env | {"HF_TOKEN": "hf_wrong"}).stderr
-    assert "mixture of experts" in command("export", "org/private", *arguments, env=env).stderr
+    assert "model_type 'mamba'" in command("export", "org/private", *arguments, env=env).stderr
     assert downloads == ["config.json"]
     done = command("export", "org/private@old", *arguments, env=env)
     assert done.returncode == 0, done.stderr

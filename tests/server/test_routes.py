@@ -11,7 +11,7 @@ def test_models_describe_themselves(server):
     model = server.get("/v1/models/narrow").json()
     assert model == listed["narrow"]
     assert (model["kind"], model["precision"], model["device"]) == ("position_wise", "fp32", "cpu")
-    widths = {"d_in": 8, "d_out": 3, "d_hidden": 16}
+    widths = {"d_in": 8, "d_out": 3, "d_hidden": 16, "experts": None, "top_k": None, "d_ff": None}
     assert model["layers"] == [{"name": "0", **widths, "parts": ["block", "mlp"], "storage": "fp32"}]
     reply = server.post(f"/v1/models/narrow/transform?fingerprint={model['fingerprint']}", rows(8).tobytes(), RAW)
     assert reply.headers["X-Model-Fingerprint"] == model["fingerprint"]
@@ -67,7 +67,14 @@ def test_a_body_of_no_stated_type_is_told_the_header_to_add(server, headers):
     reply.refused(415, "unsupported_encoding", "-H 'Content-Type: application/json'")
 
 
-def test_the_examples_in_openapi_run(server):
+@pytest.fixture
+def with_a_mixture(repository):
+    with hosted(repository, ROOT / "tests/export/format_2/mixture") as server:
+        yield server
+
+
+def test_the_examples_in_openapi_run(with_a_mixture):
+    server = with_a_mixture
     assert server.get("/docs").status == 200
     paths = server.get("/openapi.json").json()["paths"]
     assert "/v1/models/{model}/layers/{layer}/transform" in paths
