@@ -5,7 +5,8 @@ from typing import Any
 
 import transformers
 
-from ffnserve_models.files import Files, Tensors
+from ffnserve_models.files import Files
+from ffnserve_models.tensors import Tensors
 
 from ..client import Client
 from ..errors import ModelChangedError

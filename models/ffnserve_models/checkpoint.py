@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from .families import ACTIVATION_NAMES, FAMILIES
 from .family import Family, Projections, Stack
 from .feed_forward import GATED, Block, FeedForward
-from .files import CheckpointError, Files, Tensors, filled
+from .files import CheckpointError, Files
 from .mixture import MixtureOfExperts
 from .mixture_reader import EXPERT_KEYS, MixtureReader, setting
+from .tensors import Tensors, filled
 
 _OLD_NAMES = {"weight": "gamma", "bias": "beta"}
 

@@ -7,7 +7,8 @@ and olmo2 share names and compute different things.
 from dataclasses import replace
 from typing import Any
 
-from .family import Family, Mixture, Projections, Setting, Stack
+from . import mixture_rows
+from .family import Family, Projections, Setting, Stack
 
 # transformers' names, and ours.
 ACTIVATION_NAMES = {
@@ -144,80 +145,12 @@ GEMMA2 = replace(
     norm_offset=1.0,
 )
 
-_APART = Projections("experts.{}.up_proj", "experts.{}.down_proj", gate="experts.{}.gate_proj")
-_NUMBERED = Projections("experts.{}.w3", "experts.{}.w2", gate="experts.{}.w1")
-_STACKED = Projections("experts.gate_up_proj", "experts.down_proj", gate="experts.gate_up_proj")
-_TOP_K, _RENORMALISE = "num_experts_per_tok", "norm_topk_prob"
-MIXTRAL = Mixture(("block_sparse_moe.gate", "mlp.gate"), (_NUMBERED, _STACKED), Setting(_TOP_K, 2))
-MINIMAX_M2 = replace(
-    MIXTRAL, top_k=Setting(_TOP_K, 8), routing={"scoring": "sigmoid"}, choice_bias="e_score_correction_bias"
-)
-PHIMOE = replace(
-    MIXTRAL,
-    routers=("block_sparse_moe.gate", "mlp.router"),
-    top_k=Setting(None, 2),
-    routing={"scoring": "sparse_mixer", "renormalise": False, "jitter": Setting("router_jitter_noise", 0.01)},
-)
-QWEN3_MOE = Mixture(
-    ("mlp.gate",), (_APART, _STACKED), Setting(_TOP_K, 8), {"renormalise": Setting(_RENORMALISE, False)}
-)
-QWEN2_MOE = replace(QWEN3_MOE, top_k=Setting(_TOP_K, 4), shared="shared_expert", shared_gate="shared_expert_gate")
-QWEN3_NEXT = replace(QWEN2_MOE, top_k=Setting(_TOP_K, 10), routing={"renormalise": Setting(_RENORMALISE, True)})
-GRANITEMOE = Mixture(
-    ("block_sparse_moe.router.layer", "block_sparse_moe.router"),
-    (Projections("input_linear", "output_linear", gate="input_linear"), _STACKED),
-    Setting(_TOP_K, 2),
-)
-DEEPSEEK_V2 = replace(
-    QWEN3_MOE,
-    top_k=Setting(_TOP_K, None),
-    # transformers does not renormalise here, whatever the config says.
-    routing={"renormalise": False, "scale": Setting("routed_scaling_factor", 1.0)},
-    method=Setting("topk_method", "greedy"),
-    methods={
-        "greedy": {},
-        "group_limited_greedy": {"groups": Setting("n_group", None), "top_groups": Setting("topk_group", None)},
-    },
-    shared="shared_experts",
-)
-
-
-def _deepseek_v3(groups: int, top_groups: int, scale: float) -> Mixture:
-    """The arguments are what holds if the config does not say."""
-    routing = {
-        "scoring": "sigmoid",
-        "renormalise": Setting(_RENORMALISE, True),
-        "groups": Setting("n_group", groups),
-        "top_groups": Setting("topk_group", top_groups),
-        "group_best": 2,
-        "scale": Setting("routed_scaling_factor", scale),
-    }
-    return replace(QWEN3_MOE, routing=routing, choice_bias="gate.e_score_correction_bias", shared="shared_experts")
-
-
-GPT_OSS = Mixture(
-    ("mlp.router",),
-    (_STACKED,),
-    Setting(_TOP_K, 4),
-    transposed=True,
-    interleaved=True,
-    clamp=(Setting("swiglu_alpha", 1.702), Setting("swiglu_limit", 7.0)),
-    returns_pair=True,
-)
 _LLAMA_1E5 = replace(LLAMA, eps=PHI3.eps)
 LLAMA4 = replace(
     _LLAMA_1E5,
     stacks=(Stack("layers.{}", config="text_config"),),
     projections=(Projections("feed_forward.up_proj", "feed_forward.down_proj", gate="feed_forward.gate_proj"),),
-    mixture=Mixture(
-        ("feed_forward.router",),
-        (_STACKED,),
-        Setting(_TOP_K, 1),
-        {"scoring": "sigmoid", "renormalise": False, "weigh_inputs": True},
-        shared="shared_expert",
-        transposed=True,
-        returns_pair=True,
-    ),
+    mixture=mixture_rows.LLAMA4,
 )
 
 FAMILIES = {
@@ -239,17 +172,17 @@ FAMILIES = {
     "gemma": GEMMA,
     **dict.fromkeys(("gemma2", "gemma3_text"), GEMMA2),
     "gemma3": replace(GEMMA2, stacks=(Stack("layers.{}", config="text_config"),)),
-    "mixtral": replace(_LLAMA_1E5, mixture=MIXTRAL),
-    "qwen2_moe": replace(LLAMA, mixture=QWEN2_MOE),
-    "qwen3_moe": replace(LLAMA, mixture=QWEN3_MOE),
-    "qwen3_next": replace(LLAMA, mixture=QWEN3_NEXT, norm_offset=1.0),
-    "olmoe": replace(_LLAMA_1E5, mixture=QWEN3_MOE),
-    "granitemoe": replace(LLAMA, mixture=GRANITEMOE, residual_scale=Setting("residual_multiplier", 1.0)),
-    "deepseek_v2": replace(LLAMA, mixture=DEEPSEEK_V2),
-    "deepseek_v3": replace(LLAMA, mixture=_deepseek_v3(groups=8, top_groups=4, scale=2.5)),
-    "glm4_moe": replace(_LLAMA_1E5, mixture=_deepseek_v3(groups=1, top_groups=1, scale=1.0)),
-    "minimax_m2": replace(LLAMA, mixture=MINIMAX_M2),
-    "gpt_oss": replace(_LLAMA_1E5, mixture=GPT_OSS, activation=Setting(None, "silu")),
+    "mixtral": replace(_LLAMA_1E5, mixture=mixture_rows.MIXTRAL),
+    "qwen2_moe": replace(LLAMA, mixture=mixture_rows.QWEN2_MOE),
+    "qwen3_moe": replace(LLAMA, mixture=mixture_rows.QWEN3_MOE),
+    "qwen3_next": replace(LLAMA, mixture=mixture_rows.QWEN3_NEXT, norm_offset=1.0),
+    "olmoe": replace(_LLAMA_1E5, mixture=mixture_rows.QWEN3_MOE),
+    "granitemoe": replace(LLAMA, mixture=mixture_rows.GRANITEMOE, residual_scale=Setting("residual_multiplier", 1.0)),
+    "deepseek_v2": replace(LLAMA, mixture=mixture_rows.DEEPSEEK_V2),
+    "deepseek_v3": replace(LLAMA, mixture=mixture_rows.deepseek_v3(groups=8, top_groups=4, scale=2.5)),
+    "glm4_moe": replace(_LLAMA_1E5, mixture=mixture_rows.deepseek_v3(groups=1, top_groups=1, scale=1.0)),
+    "minimax_m2": replace(LLAMA, mixture=mixture_rows.MINIMAX_M2),
+    "gpt_oss": replace(_LLAMA_1E5, mixture=mixture_rows.GPT_OSS, activation=Setting(None, "silu")),
     **dict.fromkeys(("llama4", "llama4_text"), LLAMA4),
-    "phimoe": replace(_LLAMA_1E5, mixture=PHIMOE, norm="layer"),
+    "phimoe": replace(_LLAMA_1E5, mixture=mixture_rows.PHIMOE, norm="layer"),
 }

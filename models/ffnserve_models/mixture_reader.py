@@ -7,9 +7,10 @@ from torch import Tensor
 
 from .family import Mixture, Projections, Setting
 from .feed_forward import FeedForward
-from .files import CheckpointError, Tensors, filled
+from .files import CheckpointError
 from .mixture import ExpertsOnDisk, MixtureOfExperts
 from .routing import Routing
+from .tensors import Tensors, filled
 
 EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _SHARED = Projections("up_proj", "down_proj", gate="gate_proj")

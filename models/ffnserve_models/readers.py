@@ -5,8 +5,9 @@ from typing import Any, Protocol
 from torch import nn
 
 from .checkpoint import Checkpoint
-from .files import Files, Tensors
+from .files import Files
 from .sparse_readers import SaeLens, Sparsify
+from .tensors import Tensors
 from .timm_gmlp import TimmGMLP
 
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from .feed_forward import check_choice
-from .files import CheckpointError, Files, Tensors, filled
+from .files import CheckpointError, Files
 from .sparse import NORMALISATIONS, SparseCoder, SparseMLP
+from .tensors import Tensors, filled
 
 _ARCHITECTURES = (
     *("standard", "topk", "jumprelu"),

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .files import CheckpointError, Files, Tensors, filled
+from .files import CheckpointError, Files
 from .gmlp import GMLP
+from .tensors import Tensors, filled
 
 # Our modules, and timm's.
 _NAMES = {
