@@ -1,21 +1,37 @@
 """What a row of the family table can say."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+Config = Mapping[str, Any]
 
 
 class Setting(NamedTuple):
-    """A key of config.json (None if the family has no such key), and the value that holds without it."""
+    """A key of config.json (None if the family has no such key), and what holds without it."""
 
     key: str | None
-    default: str | float | bool | None
+    default: "Derived | str | float | None"
+
+
+Derived = Setting | Callable[[Config], Any]
+
+
+def setting(config: Config, value: Any) -> Any:
+    """A row's value is a constant, a Setting, or a function of the config."""
+    if isinstance(value, Setting):
+        return config[value.key] if value.key and value.key in config else setting(config, value.default)
+    return value(config) if callable(value) else value
 
 
 class Stack(NamedTuple):
     path: str  # of one layer, below any task head's prefix; {} is its number
     name: str = ""  # before the number in our layer names
-    config: str | None = None  # the part of config.json that describes it, where there is one
+    configs: tuple[str, ...] = ()  # The first of these parts of config.json that exists describes it.
+    depth: Setting = Setting("num_hidden_layers", None)
+
+    def described_in(self, config: Config) -> Config:
+        return next((config[key] for key in self.configs if config.get(key) is not None), config)
 
 
 class Projections(NamedTuple):
@@ -41,7 +57,8 @@ class Mixture:
     choice_bias: str | None = None
     shared: str | None = None
     shared_gate: str | None = None
-    transposed: bool = False  # The routed experts' matrices are [in, out].
+    transposed: bool = False  # Stacked experts' matrices are [in, out].
+    bias: bool = False  # The router and the routed experts have biases.
     interleaved: bool = False  # Where the gate and up are one matrix, their rows take turns.
     clamp: tuple[Setting, Setting] | None = None
     returns_pair: bool = False  # In transformers, the module returns the router's scores beside its output.
@@ -53,6 +70,7 @@ class Family:
     projections: tuple[Projections, ...]  # alternatives; a checkpoint holds one of them
     activation: Setting
     eps: Setting
+    bias: Derived | bool = True  # The projections have biases.
     input_norm: str | None = None
     output_norm: str | None = None
     final_norm: str | None = None  # before the output, beside the layers
@@ -60,10 +78,15 @@ class Family:
     placement: str = "pre"
     transposed: bool = False  # matrices are [in, out]
     affine: bool = True  # norms have weights
+    norm_bias: Derived | bool = True  # A LayerNorm with weights has biases too.
     norm_offset: float = 0.0  # added to the stored norm weights
     layer_scale: str | None = None
-    residual_scale: Setting | None = None  # The MLP's output is multiplied by this number.
+    residual_scale: Derived | None = None  # The MLP's output is multiplied by this number.
+    output_scale: str | None = None  # The block's output, residual and all, is multiplied by this tensor.
     mixture: Mixture | None = None  # A layer that has one of its routers is a mixture, and any other is dense.
     activation_aliases: Mapping[str, str] = field(default_factory=dict)
-    # Fields that change when a config key has a given value.
-    variants: Mapping[tuple[str, object], Mapping[str, object]] = field(default_factory=dict)
+    # These fields change if a setting is true, or if it is false.
+    variants: Mapping[tuple[Derived, bool], Mapping[str, Any]] = field(default_factory=dict)
+    refused: tuple[str, ...] = ()  # If one of these keys is true, the layer computes something that we do not.
+    # Tensors whose names start like this belong to no stack. transformers does not run a head for further tokens.
+    ignored: str = r"mtp\."

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
@@ -122,3 +123,14 @@ class Block(nn.Module):
 
     def extra_repr(self) -> str:
         return f"placement={self.placement}, residual={self.residual}, scaled={self.layer_scale is not None}"
+
+
+class ScaledBlock(Block):
+    """A block whose whole output is multiplied by `output_scale`, as in Gemma 4."""
+
+    def __init__(self, mlp: Any, *arguments: Any, **named: Any) -> None:
+        super().__init__(mlp, *arguments, **named)
+        self.output_scale = nn.Parameter(torch.ones(mlp.d_out))
+
+    def _after(self, y: Tensor, x: Tensor) -> Tensor:
+        return super()._after(y, x) * self.output_scale

@@ -1,5 +1,6 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub."""
 
+import copy
 import hashlib
 import json
 import os
@@ -10,6 +11,10 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+
+# Gemma Scope's coders are published as one of these, with or without a config.
+_WITHOUT_CONFIG = ("params.npz", "params.safetensors")
+MARKERS = ("config.json", "cfg.json", "adapter_config.json", *_WITHOUT_CONFIG)
 
 
 class CheckpointError(ValueError):
@@ -23,40 +28,62 @@ class _Missing(CheckpointError):
 class Files:
     """`source` is a folder, a Hub id or ID@REVISION. Hub files are downloaded one by one, when first asked for."""
 
-    def __init__(self, source: str, subfolder: str | None = None) -> None:
-        self._subfolder = subfolder
-        self._folder = Path(source, subfolder or "").expanduser()
+    def __init__(self, source: str, subfolder: str | None = None, revision: str | None = None) -> None:
+        self._subfolder, path = subfolder and subfolder.strip("/"), Path(source).expanduser()
+        if path.name in _WITHOUT_CONFIG and path.is_file():
+            path = path.parent
+        self._folder = self._top = Path(os.path.abspath(path / (self._subfolder or "")))  # noqa: PTH100
         self._repo: str | None = None
-        if Path(source).expanduser().is_dir():
-            self.name = self.label = Path(os.path.abspath(self._folder)).name  # noqa: PTH100
+        if path.is_dir():
+            self.name = self.label = self._folder.name
             if self.has("modules.json"):  # Older sentence-transformers folders keep the model one level down.
                 self._folder = next(self._folder.glob("0_*/config.json"), self._folder / "config.json").parent
-        elif Path(source).expanduser().exists():
-            raise CheckpointError(f"{source} is a file; give the checkpoint's folder, which has its config.json")
+        elif path.exists():
+            raise CheckpointError(
+                f"{source} is a file; give the checkpoint's folder, which has its config.json, or a .onnx or .pt2 file"
+            )
+        elif source.startswith((".", "/", "~")):
+            raise CheckpointError(f"there is no folder {source}")
         else:
-            self._repo, _, revision = source.partition("@")
-            self.label, self._revision = source, revision or None
+            self._repo, _, named = source.partition("@")
+            self.label, self._revision = source, named or revision
             self.name = self._repo.rpartition("/")[2]
 
     @property
     def folder_name(self) -> str | None:
-        return self.label.rpartition("/")[2] if self._subfolder or not self._repo else None
+        """None at the top of a repository on the Hub."""
+        return (self._subfolder and Path(self._subfolder).name) if self._repo else self._top.name
+
+    @property
+    def location(self) -> str:
+        """The whole path or id, from which some publishers' names say what a checkpoint is for."""
+        return f"{self._repo}/{self._subfolder or ''}" if self._repo else str(self._top)
+
+    def relative(self, path: str) -> "Files":
+        """Another folder of the same source and revision."""
+        other = copy.copy(self)
+        other._folder = other._top = Path(os.path.normpath(self._top / path))
+        other._subfolder = "/".join(Path(os.path.normpath(Path(self._subfolder or "", path))).parts) or None
+        return other
 
     def config_name(self) -> str:
-        """Sparse autoencoders call theirs cfg.json."""
+        """The file that says what kind of checkpoint this is."""
         try:
             return self.get("config.json").name
         except _Missing as error:
-            if self.has("cfg.json"):
-                return "cfg.json"
+            for name in filter(self.has, MARKERS[1:]):
+                return name
             raise CheckpointError(f"{error}. If the checkpoint is further in, export it with --subfolder") from error
 
     def revision(self) -> str:
         """Changes whenever the checkpoint does, and costs no more than its config to find out."""
-        self.config_name()
+        name = self.config_name()
         if self._repo is not None:
             return self.label
-        statuses = {str(path): path.stat() for path in sorted(self._folder.resolve().iterdir()) if path.is_file()}
+        paths = sorted(self._folder.resolve().iterdir())
+        if name == "config.json" and (weights := self.read_json(name).get("transformers_weights")):
+            paths.append(self.get(str(weights)))
+        statuses = {str(path): path.stat() for path in paths if path.is_file()}
         return repr([(name, status.st_size, status.st_mtime_ns) for name, status in statuses.items()])
 
     def for_transformers(self) -> dict[str, Any]:
@@ -77,7 +104,7 @@ class Files:
         return True
 
     def get(self, name: str) -> Path:
-        if Path(name).name != name:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
             raise CheckpointError(f"{self.label} names the file {name!r}, which is outside its folder")
         if self._repo is None:
             if not (self._folder / name).is_file():
@@ -86,17 +113,19 @@ class Files:
         with self._hub_errors(name):
             path = Path(hub.hf_hub_download(self._repo, name, subfolder=self._subfolder, revision=self._revision))
         # The cache files a download under its commit. Every later file must come from the same one.
-        self._revision = path.parents[len(Path(self._subfolder or "").parts)].name
+        self._revision = path.parents[len(Path(self._subfolder or "", name).parts) - 1].name
         self.label = "/".join(filter(None, [f"{self._repo}@{self._revision}", self._subfolder]))
         return path
 
-    def read_json(self, name: str) -> dict[str, Any]:
+    def parse_json(self, name: str) -> object:
         content = self.get(name).read_bytes()
         try:
-            parsed = json.loads(content)
-        except ValueError as error:
+            return json.loads(content)
+        except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{name} of {self.label} is not valid JSON: {error}") from error
-        if not isinstance(parsed, dict):
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        if not isinstance(parsed := self.parse_json(name), dict):
             raise CheckpointError(f"{name} of {self.label} is not a JSON object")
         return parsed
 

@@ -1,11 +1,12 @@
 """A mixture of experts: many small FFNs, of which each token takes a few."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from .feed_forward import FeedForward
+from .matrices import Matrix, load_state
 from .routing import Router, Routing
 
 
@@ -88,11 +89,11 @@ class MixtureOfExperts(nn.Module):
             return ClampedFeedForward(self.d_model, d_ff, bias, *self.clamp)
         return FeedForward(self.d_model, d_ff, self.activation, bias=bias)
 
-    def _expert_with(self, state: dict[str, Tensor]) -> FeedForward:
+    def _expert_with(self, state: Mapping[str, Matrix]) -> FeedForward:
         """An expert of this mixture's kind. Raises RuntimeError if the tensors do not make one."""
         with torch.device("meta"):
             expert = self._new_expert(len(state["up_proj.weight"]), bias="up_proj.bias" in state)
-        expert.load_state_dict(state, assign=True)
+        load_state(expert, state)
         return expert.eval()
 
 

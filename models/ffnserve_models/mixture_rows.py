@@ -60,13 +60,14 @@ GPT_OSS = Mixture(
     (_STACKED,),
     Setting(_TOP_K, 4),
     transposed=True,
+    bias=True,
     interleaved=True,
     clamp=(Setting("swiglu_alpha", 1.702), Setting("swiglu_limit", 7.0)),
     returns_pair=True,
 )
 LLAMA4 = Mixture(
     ("feed_forward.router",),
-    (_STACKED,),
+    (_STACKED, _APART),
     Setting(_TOP_K, 1),
     {"scoring": "sigmoid", "renormalise": False, "weigh_inputs": True},
     shared="shared_expert",

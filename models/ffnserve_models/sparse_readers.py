@@ -1,5 +1,6 @@
-"""Reads the folders that SAELens and sparsify save. A setting that we do not implement is refused."""
+"""Reads the folders of SAELens, sparsify and Gemma Scope. A setting that we do not implement is refused."""
 
+import re
 from typing import Any
 
 import torch
@@ -7,11 +8,12 @@ from torch import Tensor, nn
 
 from .feed_forward import check_choice
 from .files import CheckpointError, Files
+from .matrices import filled
 from .sparse import NORMALISATIONS, SparseCoder, SparseMLP
-from .tensors import Tensors, filled
+from .tensors import Tensors
 
 _ARCHITECTURES = (
-    *("standard", "topk", "jumprelu"),
+    *("standard", "topk", "jumprelu", "gated"),
     *("transcoder", "skip_transcoder", "jumprelu_transcoder", "jumprelu_skip_transcoder"),
 )
 # SAELens folds these into the weights before it saves, and does nothing for them when it runs.
@@ -19,6 +21,12 @@ _FOLDED = ("expected_average_only_in", "covariance_whitening")
 _SPARSIFY_SETTINGS = {
     *("activation", "expansion_factor", "normalize_decoder", "num_latents"),
     *("k", "multi_topk", "skip_connection", "transcode", "d_in", "signed"),
+}
+_GEMMA_SCOPE_HOOKS = {
+    "res": "hook_resid_post",
+    "mlp": "hook_mlp_out",
+    "att": "attn.hook_z",
+    "transcoders": "ln2.hook_normalized",
 }
 
 
@@ -48,7 +56,10 @@ class SaeLens:
 
     def read(self, layer: str) -> nn.Module:
         tensors, is_transcoder = self.tensors, "transcoder" in self._architecture
-        up, up_bias, down = tensors["W_enc"].T, tensors["b_enc"], tensors["W_dec"].T
+        is_gated = self._architecture == "gated"
+        up, up_bias, down = tensors["W_enc"].T, tensors["b_mag" if is_gated else "b_enc"], tensors["W_dec"].T
+        if is_gated:
+            up = up * tensors["r_mag"].exp()[:, None]
         if self.config.get("rescale_acts_by_decoder_norm"):
             norms = down.norm(dim=0)
             up, up_bias, down = up * norms[:, None], up_bias * norms, down / norms
@@ -59,14 +70,17 @@ class SaeLens:
             state["centre"] = tensors["b_dec"]
         if "jumprelu" in self._architecture:
             state["mlp.threshold"] = tensors["threshold"]
+        elif is_gated:
+            # The gate and the magnitude share a direction, so the gate opens where the magnitude passes a threshold.
+            state["mlp.threshold"] = up_bias - tensors["r_mag"].exp() * tensors["b_gate"]
         if "skip" in self._architecture:
             state["skip_proj.weight"] = tensors["W_skip"]
-        return _coder(state, self._label, self._keep, 1, self._normalisation, undo=not is_transcoder)
+        return _coder(state, tensors, self._keep, 1, self._normalisation, undo=not is_transcoder)
 
 
 class Sparsify:
     def __init__(self, files: Files, config: dict[str, Any]) -> None:
-        self.config, self.layers, self._label = config, ["0"], files.label
+        self.config, self.layers = config, ["0"]
         for name in config.keys() - _SPARSIFY_SETTINGS:
             raise CheckpointError(f"cfg.json of {files.label} has the setting {name!r}, which is not implemented")
         check_choice("activation", config.get("activation", "topk"), ("topk", "groupmax"))
@@ -82,7 +96,34 @@ class Sparsify:
         if self.config.get("skip_connection"):
             state["skip_proj.weight"] = tensors["W_skip"]
         keep, groups = (1, k) if self.config.get("activation") == "groupmax" else (k, 1)
-        return _coder(state, self._label, keep, groups, "none", undo=False)
+        return _coder(state, tensors, keep, groups, "none", undo=False)
+
+
+class GemmaScope:
+    """Its JumpReLU coders take their input as it is. The first release has no config, and tells all by its names."""
+
+    def __init__(self, files: Files, config: dict[str, Any]) -> None:
+        self.config, self.layers = config, ["0"]
+        check_choice("architecture", config.get("architecture", "jump_relu"), ("jump_relu",))
+        self.tensors = Tensors(files, ("params.safetensors", "params.npz"))
+        hook_point = config.get("hf_hook_point_in") or _hook_from_names(files.location)
+        self.notes: dict[str, Any] = {"hook_point": hook_point, "centred_inputs": False}
+
+    def read(self, layer: str) -> nn.Module:
+        tensors = self.tensors
+        up, down = (tensors[name if name in tensors else name.lower()] for name in ("W_enc", "W_dec"))
+        if down.ndim != 2:
+            raise CheckpointError(f"{tensors.label} writes to several layers at once, which is not implemented")
+        state = _projections(up.T, tensors["b_enc"], down.T, tensors["b_dec"]) | {"mlp.threshold": tensors["threshold"]}
+        if self.config.get("affine_connection", "affine_skip_connection" in tensors):
+            state["skip_proj.weight"] = tensors["affine_skip_connection"].T
+        return _coder(state, tensors, 0, 1, "none", undo=False)
+
+
+def _hook_from_names(location: str) -> str | None:
+    """As in gemma-scope-2b-pt-res/layer_20/width_16k/average_l0_71."""
+    match = re.search(rf"gemma-scope-[^/]*-({'|'.join(_GEMMA_SCOPE_HOOKS)})\b.*/layer_(\d+)/", f"{location}/")
+    return match and f"blocks.{match[2]}.{_GEMMA_SCOPE_HOOKS[match[1]]}"
 
 
 def _projections(up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor) -> dict[str, Tensor]:
@@ -90,9 +131,12 @@ def _projections(up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor) -
     return {f"mlp.{name}": tensor.contiguous() for name, tensor in tensors.items()}
 
 
-def _coder(state: dict[str, Tensor], label: str, keep: int, groups: int, normalisation: str, undo: bool) -> nn.Module:
+def _coder(
+    state: dict[str, Tensor], tensors: Tensors, keep: int, groups: int, normalisation: str, undo: bool
+) -> nn.Module:
+    tensors.refuse_unused(tensors.locations)
     (d_sae, d_in), d_out = state["mlp.up_proj.weight"].shape, len(state["mlp.down_proj.weight"])
     with torch.device("meta"):
         mlp = SparseMLP(d_in, d_sae, d_out, "mlp.threshold" in state, keep, groups)
         coder = SparseCoder(mlp, normalisation, undo, "centre" in state, "skip_proj.weight" in state)
-    return filled(coder, state, label)
+    return filled(coder, state, tensors.label)

@@ -7,7 +7,8 @@ from torch import nn
 
 from .files import CheckpointError, Files
 from .gmlp import GMLP
-from .tensors import Tensors, filled
+from .matrices import filled
+from .tensors import Tensors
 
 # Our modules, and timm's.
 _NAMES = {
@@ -34,6 +35,7 @@ class TimmGMLP:
             for ours, theirs in _NAMES.items()
             for kind in ("weight", "bias")
         }
+        self.tensors.refuse_unused(name for name in self.tensors.locations if name.startswith(f"blocks.{layer}."))
         (d_ff, d_model), seq_len = state["blocks.0.mlp.up_proj.weight"].shape, len(state["blocks.0.mlp.unit.bias"])
         with torch.device("meta"):
             module = GMLP(d_model, d_ff, seq_len, fixed_length=True)
