@@ -7,7 +7,7 @@ from pathlib import Path
 from ..errors import LoadError
 from ..format.files import read_checked, read_tensors
 from ..format.manifest import Kind, Layer, Part, read_expert
-from ..format.matrix import Array
+from ..format.matrix import Array, dequantised
 from .device import Device, Step
 from .neurons import NeuronWeights
 from .program import SessionChain
@@ -51,7 +51,7 @@ class Graphs:
     def _open(self, name: str, from_experts: dict[str, Array]) -> Step:
         stage = self._spec.stages[name]
         graph = read_checked(self._folder, stage.graph_for(self._device.name))
-        weights = read_tensors(self._folder, stage.weights) | from_experts
+        weights = dequantised(read_tensors(self._folder, stage.weights) | from_experts)
         try:
             session = self._device.open(graph, weights)
         except Exception as error:  # onnxruntime's exceptions share no other base.

@@ -1,6 +1,7 @@
 """What one of our own layers computes, so that the CPU kernels need no graph.
 
-Whether it has biases, a layer scale, thresholds, a centre or a skip projection follows from its tensors.
+Whether it has biases, a layer scale, an output scale, thresholds, a centre or a skip projection follows from its
+tensors.
 """
 
 from typing import Literal, Self
@@ -36,7 +37,7 @@ class Clamp(Exact):
 
 
 class Formula(Exact):
-    activation: Literal["relu", "gelu", "gelu_tanh", "quick_gelu", "silu"]
+    activation: Literal["relu", "relu2", "gelu", "gelu_tanh", "quick_gelu", "silu"]
     gated: bool
     input_norm: Norm | None = None
     output_norm: Norm | None = None

@@ -12,7 +12,7 @@ from .files import File, read_tensors
 from .formula import Formula
 from .matrix import Array
 from .mixture import Mixture, in_storage
-from .weight_formats import FORMATS, Precision
+from .weight_formats import FORMATS, Precision, Storage
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -41,6 +41,13 @@ class Reference(BaseModel):
     outputs: dict[Part, File]
 
 
+class Readout(BaseModel):
+    """The norms between a layer's MLP and the model's output matrix."""
+
+    gains: File  # [norms, d_out]
+    centred: bool
+
+
 class Layer(BaseModel):
     name: str = Field(pattern=r"^([a-z]+\.)?[0-9]+$")
     d_in: PositiveInt
@@ -49,9 +56,10 @@ class Layer(BaseModel):
     stages: dict[str, Stage]
     parts: dict[Part, list[str]]
     reference: Reference
-    promotes: File | None = None  # [d_hidden, count] pairs of a token's id and its score
+    promotes: File | None = None  # In format 1, this has [d_hidden, count] pairs of a token's id and its score.
+    readout: Readout | None = None
     formula: Formula | None = None  # Only our own layers have one.
-    storage: Precision | None = None  # This is the widest format of its matrices. In format 1 it is the precision.
+    storage: Storage | None = None  # This is the widest format of its matrices. In format 1 it is the precision.
     mixture: Mixture | None = None
 
     @model_validator(mode="after")
@@ -65,6 +73,8 @@ class Layer(BaseModel):
         if self.mixture:
             if not (self.formula and self.storage and {"route", "spread", "choices"} <= set(self.stages)):
                 raise ValueError("a mixture needs a formula, a storage, and the stages route, spread and choices")
+            if not (self.mixture.quantised or self.storage in FORMATS):
+                raise ValueError(f"only a quantised mixture is stored in {self.storage}")
             if (self.d_out, self.d_hidden) != (self.d_in, self.mixture.d_hidden):
                 raise ValueError("its widths are not those of its mixture")
         for part, stages in self.parts.items():
@@ -77,15 +87,17 @@ class Layer(BaseModel):
     def files(self) -> set[str]:
         names = [name for stage in self.stages.values() for name in (stage.graph, stage.cpu_graph, stage.weights)]
         names += self.mixture.files() if self.mixture else []
+        names += [self.readout.gains] if self.readout else []
         return set(filter(None, [*names, self.promotes, self.reference.input, *self.reference.outputs.values()]))
 
 
 class MeasuredError(BaseModel):
-    """Relative error of a row against PyTorch in fp32, on random inputs."""
+    """Relative error of a row against the source in fp32, on random inputs."""
 
     max: float
     median: float
     verified_on: str
+    against: str = "PyTorch"  # This is what gave the stored answers.
 
 
 class Manifest(BaseModel):
@@ -100,6 +112,7 @@ class Manifest(BaseModel):
     max_length: PositiveInt | None = None
     measured_error: MeasuredError
     vocabulary: File | None = None
+    unembedding: File | None = None  # Its tensor `weight` has a row for each token.
     directions: list[str] | None = None
     hook_point: str | None = None
     centred_inputs: bool | None = None
@@ -120,13 +133,16 @@ class Manifest(BaseModel):
 
     def files(self, layers: Sequence[Layer] = ()) -> set[str]:
         """Those of the whole model, or those that `layers` need."""
-        return set(filter(None, [self.vocabulary])).union(*(layer.files() for layer in layers or self.layers))
+        return set(filter(None, [self.vocabulary, self.unembedding])).union(
+            *(layer.files() for layer in layers or self.layers)
+        )
 
 
 def read_expert(folder: Path, layer: Layer, expert: int) -> dict[str, Array]:
     """One expert's tensors. The shared experts count as one more."""
     assert layer.mixture is not None
-    return in_storage(read_tensors(folder, layer.mixture.files()[expert]), FORMATS[layer.storage or "fp32"])
+    tensors = read_tensors(folder, layer.mixture.files()[expert])
+    return tensors if layer.mixture.quantised else in_storage(tensors, FORMATS[layer.storage or "fp32"])
 
 
 def read_manifest(folder: Path) -> Manifest:

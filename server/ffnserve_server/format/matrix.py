@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from .weight_formats import FORMATS, FP32, WeightFormat
+from .weight_formats import FORMATS, FP32, QUANTISED, QUANTISED_GROUPS, SCALE_TYPES, WeightFormat
 
 Array = NDArray[Any]
+# The small floats, by the bits of their exponents.
+_SMALL_FLOATS = {4: ml_dtypes.float8_e4m3fn, 2: ml_dtypes.float4_e2m1fn}
 
 
 class Matrix(Protocol):
@@ -31,6 +34,9 @@ class StoredMatrix:
     @classmethod
     def named(cls, name: str, tensors: Mapping[str, Array], outputs: int, inputs: int) -> Self:
         """Raises ValueError unless the tensors `name.*` are a whole matrix of this shape."""
+        for row in QUANTISED.values():
+            if f"{name}.{row.name}" in tensors:
+                return cls._quantised(name, row, tensors, outputs, inputs)
         weight = tensors.get(f"{name}.weight")
         for candidate in FORMATS.values():
             if weight is None or weight.dtype != candidate.dtype:
@@ -46,6 +52,21 @@ class StoredMatrix:
                 return cls(candidate, inputs, weight, scales, zeros)
         raise ValueError(f"it has no {outputs} by {inputs} matrix {name} in a known weight format")
 
+    @classmethod
+    def _quantised(cls, name: str, row: WeightFormat, tensors: Mapping[str, Array], outputs: int, inputs: int) -> Self:
+        codes = tensors[f"{name}.{row.name}"]
+        group = codes.shape[-1] * 8 // row.bits if codes.ndim else 0
+        if group not in QUANTISED_GROUPS or codes.dtype != row.dtype:
+            raise ValueError(f"the codes of its {name} are not in groups of a known size")
+        grid = (outputs, -(-inputs // group))
+        scales, zeros = shaped(tensors, f"{name}.scales", *grid), None
+        if scales.dtype not in SCALE_TYPES:
+            raise ValueError(f"the scales of its {name} are {scales.dtype}")
+        if f"{name}.zeros" in tensors and not row.exponent_bits:
+            row, zeros = row._replace(zero=None), shaped(tensors, f"{name}.zeros", *grid).astype(np.uint8)
+        codes = shaped(tensors, f"{name}.{row.name}", *grid, codes.shape[-1])
+        return cls(row._replace(group=group, scale_type=scales.dtype), inputs, codes, scales, zeros)
+
     @property
     def outputs(self) -> int:
         return len(self.weight)
@@ -59,9 +80,13 @@ class StoredMatrix:
         if self.scales is None:
             return weight.astype(np.float32)
         zeros = self.format.zero if self.zeros is None else self.zeros[rows, groups, None]
-        codes = unpack_codes(weight, self.format.bits).astype(np.float32)
-        values: Array = (codes - np.asarray(zeros)) * self.scales[rows, groups, None]
-        return values.reshape(len(values), -1)[:, : self.inputs].astype(np.float32)
+        codes, scales = unpack_codes(weight, self.format.bits), self.scales[rows, groups, None]
+        if self.format.exponent_bits:
+            codes = codes.view(_SMALL_FLOATS[self.format.exponent_bits])
+        if scales.dtype == np.uint8:
+            scales = scales.view(ml_dtypes.float8_e8m0fnu)
+        values: Array = (codes.astype(np.float32) - np.asarray(zeros, np.float32)) * scales.astype(np.float32)
+        return values.reshape(len(values), -1)[:, : self.inputs].copy()
 
     def row(self, index: int) -> Array:
         return self.values(rows=slice(index, index + 1)).ravel()
@@ -69,6 +94,18 @@ class StoredMatrix:
     def column(self, index: int) -> Array:
         group, place = divmod(index, self.format.group or 1)
         return self.values(groups=slice(group, group + 1))[:, place]
+
+
+def dequantised(tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """The same tensors, with each matrix of a quantised checkpoint as a weight in float32. Graphs take them so."""
+    result = dict(tensors)
+    for name, _, kind in (key.rpartition(".") for key in tensors):
+        if kind in QUANTISED and f"{name}.shape" in tensors:
+            matrix = StoredMatrix.named(name, tensors, *shaped(tensors, f"{name}.shape", 2).tolist())
+            for part in (kind, "scales", "zeros", "shape"):
+                result.pop(f"{name}.{part}", None)
+            result[f"{name}.weight"] = matrix.values()
+    return result
 
 
 def shaped(tensors: Mapping[str, Array], name: str, *shape: int) -> Array:

@@ -36,6 +36,7 @@ class Mixture(Exact):
     d_ff: PositiveInt
     d_shared: NonNegativeInt
     routing: Routing
+    quantised: bool = False  # The routed experts have a checkpoint's own codes, all in the same form.
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -68,6 +68,7 @@ def _gelu_tanh(x: Value) -> Value:
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu": lambda x: x.where(x > 0, 0),
+    "relu2": lambda x: (x * x).where(x > 0, 0),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "quick_gelu": lambda x: x * sigmoid(x * 1.702),

@@ -41,7 +41,7 @@ class FeedForwardKernels:
             steps.append(self._step(set_neurons, ALL_ROWS, hidden=hidden))
         if not reads:
             y = Buffer(Slot.OUTPUT, spec.d_out)
-            steps += [*self._down.steps(hidden, y, often_zero=formula.activation == "relu"), *after]
+            steps += [*self._down.steps(hidden, y, often_zero=formula.activation in ("relu", "relu2")), *after]
             weights += self._down.weights
         d_hidden = self._d_hidden if edits or reads else 0
         return KernelProgram(self._kernels, steps, weights, spec.d_in, spec.d_out, d_hidden)

@@ -56,7 +56,7 @@ class Linear:
             stored = StoredMatrix.named(name, tensors, self._outputs, self._inputs)
             if storage not in (stored.format, FP32):
                 raise ValueError(f"its {name} is stored as {stored.format.name}, and not as {storage.name}")
-            self.matrix(side, expert).fill(stored if stored.format is storage else stored.widened())
+            self.matrix(side, expert).fill(stored if stored.format == storage else stored.widened())
             if f"{name}.bias" in tensors:
                 bias = shaped(tensors, f"{name}.bias", self._outputs)
                 self._biases[expert, :, side] = np.pad(bias, (0, -len(bias) % width)).reshape(-1, width)
@@ -92,7 +92,7 @@ class Linear:
                 step(round_inputs, count=Slot.PAIRS if blocks else Slot.TOKENS, x=x, codes=codes, layout=layout)
             )
             x = codes
-        elif often_zero:
+        elif often_zero and not layout.format.group:
             fired = Buffer(Slot.FIRED, x.width // _SPARSE_SHARE + 2)
             steps.append(step(list_fired, hidden=x, fired=fired))
         # With few columns, only smaller blocks of tokens give every thread its share.

@@ -9,7 +9,6 @@ from ...format.formula import Formula
 from ...format.manifest import Layer, Part
 from ...format.matrix import Array, StoredMatrix, shaped
 from ...format.mixture import Mixture
-from ...format.weight_formats import FORMATS
 from ..neurons import NeuronWeights
 from . import memory
 from .linear import Linear, neuron_weights
@@ -48,10 +47,11 @@ class MixtureKernels:
             self._choice_bias = owned(shaped(tensors, "mlp.router.choice_bias", count))
 
         names, d_ff, d_shared = spec.formula.up_matrices, spec.mixture.d_ff, spec.mixture.d_shared
-        storage = FORMATS[spec.storage or "fp32"]
-        StoredMatrix.named("up_proj", read_expert(0), d_ff, d_model)  # No room is made for widths that are not there.
-        self._up = Linear(kernels, names, storage, d_ff, d_model, count)
-        self._down = Linear(kernels, ["down_proj"], storage, d_model, d_ff, count)
+        stored = read_expert(0)  # It shows the formats, and no room is made for widths that it does not have.
+        up_format = StoredMatrix.named("up_proj", stored, d_ff, d_model).format
+        down_format = StoredMatrix.named("down_proj", stored, d_model, d_ff).format
+        self._up = Linear(kernels, names, up_format, d_ff, d_model, count)
+        self._down = Linear(kernels, ["down_proj"], down_format, d_model, d_ff, count)
         for expert in range(count):
             stored = read_expert(expert)
             self._up.fill(expert, stored)

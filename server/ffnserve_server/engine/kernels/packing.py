@@ -1,7 +1,7 @@
 """Lays matrices out in the order in which the kernels read them, at the size at which they were stored.
 
 A panel holds a few vectors' worth of outputs, and is read straight through. It is a run of slices. In a float format, a
-slice has one word for each output, and a word holds one input's weight, or two in bf16. In an integer format, a slice
+slice has one word for each output, and a word holds one input's weight, or two in bf16. In any other format, a slice
 has one group for each output: the codes as rows of words, then the scales, then any zeros.
 """
 
@@ -31,8 +31,9 @@ class Layout(NamedTuple):
 
     @property
     def word_bits(self) -> int:
-        # A shift or a mask takes any other format out of a 32-bit word, but fp16 has an instruction of its own.
-        return 16 if self.format.name == "fp16" else 32
+        # A shift or a mask takes most formats out of a 32-bit word. fp16 has an instruction of its own, which the
+        # smaller floats use too.
+        return 16 if self.format.name == "fp16" or self.format.exponent_bits else 32
 
     @property
     def word_inputs(self) -> int:
@@ -49,11 +50,11 @@ class Layout(NamedTuple):
 
     @property
     def slice_type(self) -> np.dtype[Any]:
-        fields: list[tuple[str, str, tuple[int, ...]]] = [
+        fields: list[tuple[str, Any, tuple[int, ...]]] = [
             ("words", f"u{self.word_bits // 8}", (self.slice_words, self.width))
         ]
-        if self.format.is_integer:
-            fields.append(("scales", "f4", (self.width,)))
+        if self.format.group:
+            fields.append(("scales", self.format.scale_type, (self.width,)))
             if self.format.zero is None:
                 fields.append(("zeros", "u1", (self.width,)))
         return np.dtype(fields)
@@ -91,7 +92,7 @@ class PackedMatrix:
 
         weight_format, inputs = self.layout.format, slices.shape[1] * self.layout.slice_inputs
         weight = by_output("words").view(weight_format.dtype)
-        if not weight_format.is_integer:
+        if not weight_format.group:
             return StoredMatrix(weight_format, inputs, weight.reshape(-1, inputs))
         zeros = by_output("zeros") if weight_format.zero is None else None
         return StoredMatrix(weight_format, inputs, weight, by_output("scales"), zeros)
@@ -100,7 +101,7 @@ class PackedMatrix:
 def _fill(panel: Array, matrix: StoredMatrix, rows: slice, layout: Layout) -> None:
     weight = matrix.weight[rows]
     count = len(weight)
-    if not matrix.format.is_integer and matrix.inputs % layout.slice_inputs:
+    if not matrix.format.group and matrix.inputs % layout.slice_inputs:
         weight = np.concatenate([weight, np.zeros((count, 1), weight.dtype)], axis=1)
     words = weight.view(panel["words"].dtype).reshape(count, len(panel), -1)
     panel["words"][..., :count] = words.transpose(1, 2, 0)

@@ -8,8 +8,9 @@ from .code import Code
 from .memory import Slot
 from .packing import Layout
 from .step import Rows, Tasks
-from .tiles import Tile, code_words, float_tile, float_weights, instructions_per_line, integer_tile, tile_shapes
+from .tiles import Tile, code_words, instructions_per_line, multiply_tile, tile_shapes
 from .values import ADDRESS, F32, I8, I32, I64, Pointer, Value
+from .widening import float_weights
 
 # The most tokens in a block. Its inputs should stay in the cache while the panels go by.
 BLOCK_ROWS = 96
@@ -62,7 +63,9 @@ def multiply(code: Code, layout: Layout) -> None:
 
     for start in code.range(0, inputs, _RUN_INPUTS):
         count, offset = (inputs - start).apply("smin", _RUN_INPUTS), start // _RUN_INPUTS * run_bytes
-        x_run = x.viewed(F32) + (start // layout.slice_inputs * code_words(layout) if layout.format.group else start)
+        x_run = x.viewed(F32) + (
+            start // layout.slice_inputs * code_words(layout) if layout.format.is_integer else start
+        )
         ahead.set(offset + distance)
         row = code.variable(0)
         for number in code.range(0, tiles):
@@ -73,7 +76,7 @@ def multiply(code: Code, layout: Layout) -> None:
                     for first in range(0, layout.vectors, vectors):
                         covered, prefetch = range(first, first + vectors), prefetcher(fixed_height, vectors)
                         tile = Tile(layout, fixed_height, covered, x_tile, count, panel + offset, sums_tile, prefetch)
-                        (integer_tile if layout.format.is_integer else float_tile)(code, tile)
+                        multiply_tile(code, tile)
             row.set(row + height)
 
 

@@ -73,6 +73,8 @@ class _Builder:
         if formula.output_norm:
             norm = self._norm("output_norm", formula.output_norm, y, y)
             steps.insert(len(steps) if formula.norm_after_residual else 0, norm)
+        if (scale := owned_vector(self._tensors, "output_scale", y.width)) is not None:
+            steps.append(self._step(affine, x=y, y=y, gain=scale, bias=None, residual=None))
         return steps
 
     def _norm(self, name: str, norm: Norm, x: Buffer, y: Buffer) -> Step:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from .code import Code
 from .packing import Layout
 from .step import Rows
-from .values import F16, F32, I8, I16, I32, Pointer, Value, Variable, call, vector
+from .values import F32, I16, I32, Pointer, Value, Variable, call, vector
+from .widening import code_values, float_weights, scales_of, zeros_of
 
 _MOST_ROWS = 6
 
@@ -31,8 +32,8 @@ class Tile(NamedTuple):
 
 
 def _registers_needed(layout: Layout, rows: int, vectors: int) -> int:
-    """They hold the sums, the weights, one input and a mask. Integers also need one for a product."""
-    return rows * vectors + vectors + 2 + layout.format.is_integer
+    """They hold the sums, the weights, one input and a mask. Codes need one more, for a product or a zero."""
+    return rows * vectors + vectors + 2 + bool(layout.format.group)
 
 
 def tile_shapes(layout: Layout, registers: int) -> dict[int, int]:
@@ -48,25 +49,19 @@ def tile_shapes(layout: Layout, registers: int) -> dict[int, int]:
 def instructions_per_line(layout: Layout, rows: int) -> int:
     """About how many vector instructions a tile spends on 64 bytes of weights: to widen them, and for each row."""
     weight_vectors = 512 // layout.format.bits // layout.lanes // (2 if layout.format.is_integer else 1)
-    return weight_vectors * (rows + (layout.format.bits < 32))
+    return weight_vectors * (rows + (4 if layout.format.is_exact else layout.format.bits < 32))
 
 
-def float_weights(code: Code, layout: Layout, slice_: Pointer, number: int, place: Value | int) -> Value:
-    """The float32 weights in one vector of a slice, for the input at this place in each word."""
-    if layout.format.name == "fp16":
-        halves = (slice_.viewed(I16) + number * code.lanes).load(code.lanes)
-        if code.target.converts_fp16:
-            return halves.viewed(F16).to(F32)
-        # With its sign, exponent and fraction moved into place, the float is too small by the difference in bias.
-        return ((halves.to(I32) << 13) & ~(7 << 28)).viewed(F32) * 2.0**112
-    words = (slice_.viewed(I32) + number * code.lanes).load(code.lanes)
-    if layout.format.name == "bf16":  # It is the top half of a float32.
-        low, high = words << 16, words & -(1 << 16)
-        words = (low, high)[place] if isinstance(place, int) else low.where(place.equals(0), high)
-    return words.viewed(F32)
+def multiply_tile(code: Code, tile: Tile) -> None:
+    if tile.layout.format.is_integer:
+        _integer_tile(code, tile)
+    elif tile.layout.format.is_exact:
+        _quantised_tile(code, tile)
+    else:
+        _float_tile(code, tile)
 
 
-def float_tile(code: Code, tile: Tile) -> None:
+def _float_tile(code: Code, tile: Tile) -> None:
     layout, slice_bytes = tile.layout, tile.layout.slice_type.itemsize
     totals = _totals(code, tile, lambda row, number: code.constant(0, F32, code.lanes))
     x = [tile.x.at(code.constant(row)) for row in range(tile.rows)]
@@ -77,16 +72,53 @@ def float_tile(code: Code, tile: Tile) -> None:
             weights = {
                 number: float_weights(code, layout, tile.slices + offset, number, place) for number in tile.vectors
             }
-            for row in range(tile.rows):
-                value = x[row][index].spread(code.lanes)
-                for number in tile.vectors:
-                    totals[row, number].set(weights[number].times_plus(value, totals[row, number]))
+            _add_products(code, tile, totals, weights, [row + index for row in x])
             index.set(index + 1)
             leave_if(index.equals(tile.inputs))
         offset.set(offset + slice_bytes)
     for (row, number), total in totals.items():
         sums = tile.sums_at(row, number)
         sums.store(sums.load(code.lanes) + total)
+
+
+def _quantised_tile(code: Code, tile: Tile) -> None:
+    """A checkpoint's own codes are widened to floats. Each group is summed apart, and then scaled."""
+    layout, lanes, weight_format = tile.layout, code.lanes, tile.layout.format
+    x = [tile.x.at(code.constant(row)) for row in range(tile.rows)]
+    # Read as an fp16, a smaller float is too small by the difference between their exponents' biases.
+    shortfall = 2.0 ** (16 - 2 ** (weight_format.exponent_bits - 1)) if weight_format.exponent_bits else 1.0
+    for group in code.range(0, tile.inputs.ceil_div(weight_format.group)):
+        slice_ = tile.slices + group * layout.slice_type.itemsize
+        zeros = {number: zeros_of(code, layout, slice_, number).to(F32) for number in tile.vectors}
+        totals = _totals(code, tile, lambda row, number: code.constant(0, F32, lanes))
+        index, offset = code.variable(group * weight_format.group), code.variable(0)
+        end = (index + weight_format.group).apply("smin", tile.inputs)
+        with code.loop() as leave_if:
+            tile.prefetch()
+            words = slice_.viewed(I16 if weight_format.exponent_bits else I32) + offset
+            for place in range(layout.word_inputs):
+                weights = {
+                    number: code_values(code, layout, (words + number * lanes).load(lanes), place, zeros[number])
+                    for number in tile.vectors
+                }
+                _add_products(code, tile, totals, weights, [row + index for row in x])
+                index.set(index + 1)
+                leave_if(index.equals(end))
+            offset.set(offset + layout.width)
+        for number in tile.vectors:
+            scales = scales_of(code, layout, slice_, number) * shortfall
+            for row in range(tile.rows):
+                sums = tile.sums_at(row, number)
+                sums.store(totals[row, number].times_plus(scales, sums.load(lanes)))
+
+
+def _add_products(
+    code: Code, tile: Tile, totals: dict[tuple[int, int], Variable], weights: dict[int, Value], x: list[Pointer]
+) -> None:
+    for row in range(tile.rows):
+        value = x[row].load().spread(code.lanes)
+        for number in tile.vectors:
+            totals[row, number].set(weights[number].times_plus(value, totals[row, number]))
 
 
 def code_words(layout: Layout) -> int:
@@ -101,7 +133,7 @@ def pair_order(layout: Layout) -> list[int]:
     return [start + place + side * half for start in starts for place in range(half) for side in (0, 1)]
 
 
-def integer_tile(code: Code, tile: Tile) -> None:
+def _integer_tile(code: Code, tile: Tile) -> None:
     layout, lanes = tile.layout, code.lanes
     bits, pairs, places = layout.format.bits, layout.format.group // 2, layout.word_inputs // 2
     pair_mask, slice_bytes = ((1 << bits) - 1) * 0x10001, layout.slice_type.itemsize
@@ -125,7 +157,7 @@ def integer_tile(code: Code, tile: Tile) -> None:
                     leave_if(index.equals(pairs))
             offset.set(offset + layout.width)
         for number in tile.vectors:
-            scales = ((slice_ + layout.offset("scales")).viewed(F32) + number * lanes).load(lanes)
+            scales = scales_of(code, layout, slice_, number)
             for row in range(tile.rows):
                 sums, scale = tile.sums_at(row, number), x[row].viewed(F32)[pairs]
                 sums.store((totals[row, number].to(F32) * scales).times_plus(scale, sums.load(lanes)))
@@ -136,8 +168,7 @@ def _zero_terms(code: Code, tile: Tile, slice_: Pointer, negated_sums: list[Valu
     layout, lanes = tile.layout, code.lanes
     if (zero := layout.format.zero) is not None:
         return _totals(code, tile, lambda row, _: (negated_sums[row] * zero).spread(lanes))
-    start = slice_.viewed(I8) + layout.offset("zeros")
-    zeros = {number: (start + number * lanes).load(lanes).to(I32, signed=False) for number in tile.vectors}
+    zeros = {number: zeros_of(code, layout, slice_, number) for number in tile.vectors}
     return _totals(code, tile, lambda row, number: zeros[number] * negated_sums[row])
 
 

@@ -164,6 +164,10 @@ class Value:
         """It shifts zeros in."""
         return self._binary("lshr", other)
 
+    def signed_shift(self, other: Operand) -> "Value":
+        """It shifts to the right, and copies of the sign in."""
+        return self._binary("ashr", other)
+
     def __lt__(self, other: Operand) -> "Value":
         return self._compare("<", other)
 

@@ -9,7 +9,7 @@ from ...core.model import Model
 from ...core.service import Service
 from ...engine import LoadedLayer
 from ...format.manifest import Kind, MeasuredError, Part
-from ...format.weight_formats import Precision
+from ...format.weight_formats import Precision, Storage
 
 
 class Error(BaseModel):
@@ -32,7 +32,7 @@ class LayerInfo(BaseModel):
     d_out: int
     d_hidden: int | None
     parts: list[Part]
-    storage: Precision = Field(description="The format of its matrices on disk, and in memory on the CPU kernels")
+    storage: Storage = Field(description="The format of its matrices on disk, and in memory on the CPU kernels")
     experts: int | None = Field(description="In a mixture, how many routed experts it has")
     top_k: int | None = Field(description="In a mixture, how many of them each token takes")
     d_ff: int | None = Field(description="In a mixture, how many neurons each of them has")
