@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -24,7 +25,11 @@ from .extras import require
 from .terminal import show_warnings_plainly
 
 _EXAMPLES = ("facts", "gmlp", "transformer-base")
-_CONFIGS = ("config.json", "cfg.json", "modules.json")
+# A folder with one of these is a checkpoint, and not a repository that is still empty.
+_SIGNS = (
+    *("config.json", "cfg.json", "adapter_config.json", "params.npz", "params.safetensors"),
+    *("modules.json", "../modules.json"),
+)
 
 
 def resolve(settings: Settings) -> list[Path]:
@@ -33,23 +38,35 @@ def resolve(settings: Settings) -> list[Path]:
     folder = _cache("examples", version("ffnserve"))
     if not all((folder / name / MANIFEST).exists() for name in _EXAMPLES):
         require("making the built-in examples", "export")
+        print("Exporting the built-in examples, which is done only once", file=sys.stderr, flush=True)
         _in_child("examples", str(folder))
     return [folder]
 
 
 def _resolve(source: str, settings: Settings) -> Path:
     path = Path(source).expanduser()
-    if path.is_dir() and (model_folders(path) or not any((path / name).exists() for name in _CONFIGS)):
+    if path.is_dir() and (model_folders(path) or not any((path / name).exists() for name in _SIGNS)):
         return path
     if not path.exists() and source.startswith((".", "/", "~")):
-        raise LoadError(f"there is no folder {source}")
+        raise LoadError(f"there is no folder or file {source}")
     require(f"{source} is not an exported model, and exporting it", "export")
     return _in_child("checkpoint", source, settings.layers or "", settings.precision)
 
 
 def _cache(*key: object) -> Path:
-    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, *key]).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, _readers_digest(), *key]).encode()).hexdigest()[:16]
     return user_cache_path("ffnserve") / f"{key[0]}-{digest}"
+
+
+def _readers_digest() -> str:
+    """It covers the code that reads and exports, so that no export is reused once that code has been corrected."""
+    digest = hashlib.sha256()
+    for package in ("ffnserve_models", "ffnserve_export"):
+        spec = find_spec(package)  # Importing it would import torch.
+        assert spec is not None
+        for path in sorted(Path(str(spec.origin)).parent.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def _in_child(*arguments: str) -> Path:
@@ -65,22 +82,21 @@ def _in_child(*arguments: str) -> Path:
 
 def _export(job: str, source: str, layers: str = "", precision: str = "") -> Path:
     from ffnserve_export.examples import export_examples
-    from ffnserve_export.exporter import export_checkpoint
-    from ffnserve_models.files import Files
+    from ffnserve_export.sources import open_source
 
     if job == "examples":
         folder = lock = Path(source)
     else:
-        files = Files(source)
-        lock = _cache("export", files.revision(), layers, precision)
-        folder = lock / files.name
+        opened = open_source(source)
+        lock = _cache("export", opened.revision(), layers, precision)
+        folder = lock / opened.name
     lock.mkdir(parents=True, exist_ok=True)
     with (lock / ".lock").open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # Servers that start together export once.
         if job == "examples":
             export_examples(folder)
         elif not (folder / MANIFEST).exists():
-            export_checkpoint(files, folder, layers or None, precision)  # type: ignore[arg-type]
+            opened.export(folder, layers or None, precision)  # type: ignore[arg-type]
     return folder
 
 

@@ -1,14 +1,17 @@
 """The built-in examples. They need no download."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 from ffnserve_models import GMLP, Block, FeedForward
 from ffnserve_server.format.manifest import MANIFEST
 
-from .exporter import export_module
+from .exporter import export_plans
+from .planning import plans_for
 
 
 def facts() -> Block:
@@ -45,12 +48,14 @@ EXAMPLES = {
 
 
 def export_examples(repository: Path) -> None:
-    for name, (build, source) in EXAMPLES.items():
+    for name, (build, source) in tqdm(EXAMPLES.items(), desc="exporting", unit="example"):
         if (repository / name / MANIFEST).exists():
             continue
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            export_module(build(), repository / name, source, directions=_DIRECTIONS.get(name))
+            export_plans(
+                partial(plans_for, build().eval()), repository / name, source, directions=_DIRECTIONS.get(name)
+            )
 
 
 if __name__ == "__main__":

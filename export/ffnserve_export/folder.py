@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+from safetensors import SafetensorError
 
 from ffnserve_server.engine import Array
 from ffnserve_server.format.files import FILE_PATTERN, content_name
@@ -61,6 +62,9 @@ class Folder:
         partial.replace(target)
         return target.name
 
+    def add_bytes(self, suffix: str, content: bytes) -> str:
+        return self.add(suffix, lambda path: path.write_bytes(content))
+
     def add_array(self, array: Array) -> str:
         return self.add(".npy", lambda path: np.save(path, array))
 
@@ -88,9 +92,16 @@ class Folder:
 
     def _write(self, suffix: str, write: Callable[[Path], object]) -> Path:
         partial = self._scratch / f"file{suffix}"
-        write(partial)
+        try:
+            write(partial)
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+        except (OSError, SafetensorError) as error:
+            free = shutil.disk_usage(self.path).free
+            raise ExportError(
+                f"cannot write to {self.path}, whose disk has {free / 1e6:,.0f} MB free: {error}; "
+                "make room, or export fewer --layers, or use another --out or XDG_CACHE_HOME"
+            ) from error
         # safetensors makes files that only their owner can read, and a container's server is another user.
         partial.chmod(self.path.stat().st_mode & 0o666)
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
         return partial

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ffnserve_models import Block, FeedForward, MixtureOfExperts
-from ffnserve_models.feed_forward import GATED
+from ffnserve_models.feed_forward import GATED, ScaledBlock
 from ffnserve_models.mixture import ClampedFeedForward, ExpertsOnDisk
 from ffnserve_models.routing import Router
 from ffnserve_models.sparse import SparseCoder, SparseMLP
@@ -81,7 +81,7 @@ def _is_plain(path: str, module: nn.Module) -> bool:
     return name in ("", "mlp") and any(
         isinstance(module, ours)
         and all(getattr(type(module), key, None) is getattr(ours, key, None) for key in _METHODS)
-        for ours in (FeedForward, Block, SparseMLP, SparseCoder, MixtureOfExperts)
+        for ours in (FeedForward, Block, ScaledBlock, SparseMLP, SparseCoder, MixtureOfExperts)
     )
 
 

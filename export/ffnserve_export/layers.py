@@ -6,8 +6,8 @@ import numpy as np
 
 from ffnserve_models import MixtureOfExperts
 from ffnserve_server.engine import Array, LoadedLayer, available_threads, open_device
-from ffnserve_server.format.manifest import Layer, MeasuredError
-from ffnserve_server.format.weight_formats import FORMATS
+from ffnserve_server.format.manifest import Layer, MeasuredError, Readout
+from ffnserve_server.format.weight_formats import FORMATS, FP32
 
 from .errors import ExportError
 from .folder import Folder
@@ -34,17 +34,19 @@ class LayerWriter:
         self._layers: list[Layer] = []
         self._errors: list[Array] = []
         self._shape: dict[str, Any] = {}
+        self._judge = ""
         self.identity: list[str] = []
 
-    def write(self, name: str, plan: Plan, promotes: str | None = None) -> None:
+    def write(self, name: str, plan: Plan, readout: Readout | None = None) -> None:
+        self._judge = plan.judge
         self._shape = {"kind": plan.kind, "min_length": plan.min_length, "max_length": plan.max_length}
         if isinstance(plan.references.get("mlp"), MixtureOfExperts):
             stored = store_mixture(name, plan, self._folder, self._precision, self._tracer)
-            self._layers.append(stored.layer.model_copy(update={"promotes": promotes}))
+            self._layers.append(stored.layer.model_copy(update={"readout": readout}))
             self._errors.append(stored.errors)
             self.identity += stored.identity
             return
-        layer = self._store(name, plan, promotes)
+        layer = self._store(name, plan, readout)
         if self._precision.name == "fp16":
             warn_of_overflow(name, plan)
         errors = [
@@ -59,14 +61,16 @@ class LayerWriter:
         where = "cpu, widened to fp32" if self._is_bf16 and device == "cpu" else device
         if any(layer.mixture for layer in self._layers):
             where = "cpu, with the stored experts in PyTorch"
-        error = MeasuredError(max=float(errors.max()), median=float(np.median(errors)), verified_on=where)
+        error = MeasuredError(
+            max=float(errors.max()), median=float(np.median(errors)), verified_on=where, against=self._judge
+        )
         return {"layers": self._layers, "precision": self._precision.name, "measured_error": error, **self._shape}
 
-    def _store(self, name: str, plan: Plan, promotes: str | None) -> Layer:
+    def _store(self, name: str, plan: Plan, readout: Readout | None) -> Layer:
         folder, precision, narrowed = self._folder, self._precision, {}
         for key, stage in lowered(plan, precision).stages.items():
-            traced = self._tracer.trace(stage, plan)
-            narrowed[key] = traced.narrowed()
+            traced = plan.graph or self._tracer.trace(stage, plan)
+            narrowed[key] = traced.narrowed().as_quantised(stage.owner) if precision is FP32 else traced.narrowed()
             if self._identify:
                 self.identity.append(traced.name())
         stages = {key: traced.store(folder) for key, traced in narrowed.items()}
@@ -84,7 +88,7 @@ class LayerWriter:
             stages=stages,
             parts=plan.parts,
             reference=store_reference(plan, folder),
-            promotes=promotes,
+            readout=readout,
             formula=plan.formula,
             storage=widest_format(narrowed.values(), precision).name,
         )

@@ -22,6 +22,7 @@ Tensors = Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]]
 
 _ACTIVATIONS: dict[str, Callable[[GraphBuilder, str], str]] = {
     "relu": lambda graph, x: graph.node("Relu", x),
+    "relu2": lambda graph, x: graph.node("Mul", graph.node("Relu", x), graph.node("Relu", x)),
     "gelu": lambda graph, x: graph.node("Gelu", x),
     "gelu_tanh": lambda graph, x: graph.node("Gelu", x, approximate="tanh"),
     "quick_gelu": lambda graph, x: _swish(graph, x, 1.702),

@@ -18,6 +18,7 @@ from ffnserve_server.engine import Array
 from ffnserve_server.format.files import read_tensors
 from ffnserve_server.format.formula import Formula
 from ffnserve_server.format.manifest import Layer, Part, Reference, Stage
+from ffnserve_server.format.matrix import dequantised
 from ffnserve_server.format.mixture import Mixture, Routing, in_storage
 from ffnserve_server.format.weight_formats import FP32, WeightFormat
 
@@ -27,6 +28,7 @@ from .experts import ExpertWriter
 from .folder import Folder
 from .mixture_graphs import MixtureGraphs, Tensors
 from .neuron_graphs import store_neuron_stages
+from .storing import store_graph
 from .tracing import Tracer
 from .verify import checked_errors
 
@@ -62,8 +64,8 @@ def store_mixture(
     assert isinstance(mlp, MixtureOfExperts)
     assert formula is not None
     writer = ExpertWriter(folder, precision)
-    files = [writer.write(expert) for expert in mlp._every_expert()]
-    mixture = described(mlp, files)
+    files = writer.write(mlp)
+    mixture = described(mlp, files).model_copy(update={"quantised": writer.storage.is_exact})
     to_trace = {"route": stages.Stage(_Route(mlp), "route", {"x": mlp.d_model})}
     for key, stage in plan.stages.items():
         to_trace[key] = stages.Stage(_without(stage.owner, "mlp"), stage.method, stage.inputs)
@@ -115,17 +117,19 @@ def _store_graphs(
     mixture: Mixture, formula: Formula, d_model: int, folder: Folder, precision: WeightFormat, storage: WeightFormat
 ) -> dict[str, Stage]:
     def shapes(name: str | None) -> Tensors:
-        tensors = in_storage(read_tensors(folder.path, name), storage)
+        tensors = read_tensors(folder.path, name)
+        tensors = dequantised(tensors) if mixture.quantised else in_storage(tensors, storage)
         return {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
 
     def add(graph: bytes) -> str:
-        return folder.add(".onnx", lambda path: path.write_bytes(graph))
+        return folder.add_bytes(".onnx", graph)
 
     graphs = MixtureGraphs(mixture, formula, d_model, shapes(mixture.experts[0]), shapes(mixture.shared))
     stored = store_neuron_stages(folder, FP32, ["read"])
     for key, build in (("up", graphs.up), ("down", graphs.down)):
-        for_cpu = add(build(precision, for_cpu=True)) if precision.is_half else None
-        stored[key] = Stage(graph=add(build(precision, for_cpu=False)), cpu_graph=for_cpu)
+        stored[key] = store_graph(build(precision, for_cpu=False), folder)
+        if precision.is_half:
+            stored[key].cpu_graph = add(build(precision, for_cpu=True))
     weightless = {"edit": graphs.edit(), "spread": graphs.spread(), "choices": graphs.choices()}
     return stored | {key: Stage(graph=add(graph)) for key, graph in weightless.items()}
 

@@ -53,6 +53,10 @@ def lowered(plan: Plan, precision: WeightFormat) -> Plan:
     """The same plan, with its heavy stages in this precision. Its references are still the fp32 originals."""
     if precision is FP32:
         return plan
+    if plan.graph:
+        raise ExportError(
+            f"{precision.name} applies to nn.Linear layers, which ONNX and TorchScript do not show; use fp32"
+        )
     stages = dict(plan.stages)
     owner = stages["up" if "up" in stages else "whole"].owner
     if isinstance(owner, SparseMLP) and owner.jumps:

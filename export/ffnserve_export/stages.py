@@ -13,6 +13,7 @@ from ffnserve_server.format.manifest import Kind, Part
 
 from .errors import ExportError
 from .formulas import formula_of
+from .storing import Traced
 
 
 class Stage(nn.Module):
@@ -41,6 +42,8 @@ class Plan:
     min_length: int = 1
     max_length: int | None = None  # set if and only if tokens mix
     formula: Formula | None = None
+    graph: Traced | None = None  # If it is set, it stands for the one stage, and nothing is traced.
+    judge: str = "PyTorch"  # This is what runs the references.
 
     @property
     def kind(self) -> Kind:

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import onnx
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ffnserve_server.format.files import name_for
 from ffnserve_server.format.manifest import Stage
-from ffnserve_server.format.weight_formats import FORMATS, FP32, WeightFormat
+from ffnserve_server.format.weight_formats import FORMATS, FP32, QUANTISED, WeightFormat
 
 from .folder import Folder
+from .quantised import quantised_tensors
+from .tails import with_exact_tails
 
 TORCH_TYPES: dict[str, torch.dtype] = {name: getattr(torch, row.dtype.name) for name, row in FORMATS.items()}
 _ONNX_TYPES = {"F16": onnx.TensorProto.FLOAT16, "BF16": onnx.TensorProto.BFLOAT16}
@@ -28,17 +30,30 @@ class Traced(NamedTuple):
     def narrowed(self) -> "Traced":
         return Traced(self.graph, {name: _narrowest(tensor) for name, tensor in self.tensors.items()})
 
+    def as_quantised(self, owner: nn.Module) -> "Traced":
+        """Weights that came from a quantised checkpoint are stored as they came. The server widens them for a graph."""
+        model, tensors = onnx.load_from_string(self.graph), dict(self.tensors)
+        for name, linear in owner.named_children():
+            if (key := f"{name}.weight") in tensors and (stored := quantised_tensors(linear)):
+                model.graph.input.remove(next(each for each in model.graph.input if each.name == key))
+                tensor = model.graph.initializer.add(
+                    name=key, data_type=onnx.TensorProto.FLOAT, dims=tensors.pop(key).shape
+                )
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                tensor.external_data.add(key="location", value="widened")
+                tensors |= {f"{name}.{kind}": part for kind, part in stored.items()}
+        return Traced(model.SerializeToString(), tensors)
+
     def store(self, folder: Folder) -> Stage:
         weights, header = None, b""
         if self.tensors:
             weights = folder.add(".safetensors", lambda path: safetensors.torch.save_file(self.tensors, path))
             with (folder.path / weights).open("rb") as file:
                 header = file.read(int.from_bytes(file.read(8), "little"))
-        graph = _pointed_at(self.graph, weights, header)
-        return Stage(graph=folder.add(".onnx", lambda path: path.write_bytes(graph)), weights=weights)
+        return store_graph(_pointed_at(self.graph, weights, header), folder, weights)
 
     def name(self) -> str:
-        """The name that `store` would give the graph. It covers the weights too, since the graph names their file."""
+        """A name for the graph as it was traced. It covers the weights too, since the graph names their file."""
         if not self.tensors:
             return name_for(_pointed_at(self.graph, None, b""), ".onnx")
         content = safetensors.torch.save(self.tensors)
@@ -46,14 +61,22 @@ class Traced(NamedTuple):
         return name_for(_pointed_at(self.graph, name_for(content, ".safetensors"), header), ".onnx")
 
 
+def store_graph(graph: bytes, folder: Folder, weights: str | None = None) -> Stage:
+    for_all, for_cpu = (folder.add_bytes(".onnx", with_exact_tails(graph, for_cpu)) for for_cpu in (False, True))
+    return Stage(graph=for_all, weights=weights, cpu_graph=None if for_cpu == for_all else for_cpu)
+
+
 def widest_format(stages: Iterable[Traced], precision: WeightFormat) -> WeightFormat:
     """How the matrices of these stages are stored. At a lower precision, the ones that were rounded are what counts."""
     if precision is not FP32:
         return precision
-    types = {tensor.dtype for stage in stages for tensor in stage.tensors.values() if tensor.ndim > 1}
-    return max(
-        (row for row in FORMATS.values() if TORCH_TYPES[row.name] in types), key=lambda row: row.bits, default=FP32
-    )
+    found = []
+    for name, tensor in (item for stage in stages for item in stage.tensors.items() if item[1].ndim > 1):
+        if (kind := name.rpartition(".")[2]) in QUANTISED:
+            found.append(QUANTISED[kind])
+        elif kind not in ("scales", "zeros"):
+            found += [row for row in FORMATS.values() if TORCH_TYPES[row.name] == tensor.dtype and not row.group]
+    return max(found, key=lambda row: row.bits, default=FP32)
 
 
 def widen_weight(graph: onnx.GraphProto, name: str) -> None:

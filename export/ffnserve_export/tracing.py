@@ -1,23 +1,29 @@
 """Traces a stage into an ONNX graph that has no weights in it."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 
 import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnxscript.optimizer import fold_constants_ir
 
 from ffnserve_server.format import manifest
 
 from .errors import ExportError
 from .stages import Plan, Stage
 from .storing import Traced
+from .tails import TRANSLATIONS
 
 # From 23, GELU and RMSNorm are single nodes with CUDA kernels in every precision.
 OPSET = 23
+# The operand with which each operator does nothing.
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+_NEARLY = 1e-4
 
 
 class Tracer:
@@ -60,7 +66,7 @@ def _trace(stage: Stage, plan: Plan) -> onnx.ModelProto:
         for name, width in stage.inputs.items()
     ]
     try:
-        with _quiet():
+        with quiet():
             program = torch.onnx.export(
                 stage.eval(),
                 tuple(examples),
@@ -68,6 +74,7 @@ def _trace(stage: Stage, plan: Plan) -> onnx.ModelProto:
                 output_names=["y"],
                 dynamic_shapes=((axes,) * len(examples),),
                 opset_version=OPSET,
+                custom_translation_table=TRANSLATIONS,
                 optimize=False,
                 verbose=False,
             )
@@ -80,17 +87,43 @@ def _trace(stage: Stage, plan: Plan) -> onnx.ModelProto:
                     value = graph.initializers.pop(traced_name)
                     value.name, value.const_value = name, None
                     graph.inputs.append(value)
-            program.optimize()
+            with _small_steps_kept(program.model):
+                program.optimize()
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise ExportError(f"PyTorch cannot export the module to ONNX: {cause}") from error
+        raise ExportError(
+            f"PyTorch cannot export the module to ONNX: {cause}; "
+            "it must have no branch that depends on a tensor's values, and only operators that ONNX has"
+        ) from error
     # Metadata holds stack traces, with the exporting machine's paths.
     ClearMetadataAndDocStringPass()(program.model)
-    _mark_shape_nodes(program.model.graph)
+    mark_shape_nodes(program.model.graph)
     return ir.to_proto(program.model)
 
 
-def _mark_shape_nodes(graph: ir.Graph) -> None:
+@contextmanager
+def _small_steps_kept(model: ir.Model) -> Iterator[None]:
+    """The optimiser takes adding 1e-8, or multiplying by 1.000001, for doing nothing. This hides such nodes from it."""
+    folded = model.clone()  # Only folding shows which operands are constant.
+    fold_constants_ir(folded)
+    small = {node.name for node in ir.traversal.RecursiveGraphIterator(folded.graph) if _is_small_step(node)}
+    hidden = [node for node in ir.traversal.RecursiveGraphIterator(model.graph) if node.name in small]
+    for node in hidden:
+        node.op_type = f"Hidden{node.op_type}"
+    yield
+    for node in hidden:
+        node.op_type = node.op_type.removeprefix("Hidden")
+
+
+def _is_small_step(node: ir.Node) -> bool:
+    if node.op_type not in _NEUTRAL:
+        return False
+    constants = [ir.convenience.get_const_tensor(value) for value in node.inputs if value is not None]
+    numbers = [tensor.numpy().item() for tensor in constants if tensor is not None and tensor.size == 1]
+    return any(0 < abs(number - _NEUTRAL[node.op_type]) < _NEARLY for number in numbers)
+
+
+def mark_shape_nodes(graph: ir.Graph) -> None:
     """Only here are types known, so the server's check of CUDA placement goes by these names."""
     shapes = {value for value in graph.initializers.values() if value.dtype == ir.DataType.INT64}
     for node in graph:
@@ -102,13 +135,13 @@ def _mark_shape_nodes(graph: ir.Graph) -> None:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporter warns of its own internals. Verification decides whether the graph is right."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
         logger.setLevel(level)

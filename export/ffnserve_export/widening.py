@@ -41,7 +41,7 @@ def with_cpu_graph(stage: Stage, folder: Folder) -> Stage:
                 nodes += [_cast(f"{name}/fp32", f"{name}/bf16", _BF16), _cast(f"{name}/bf16", name, _FP32)]
     graph.ClearField("node")
     graph.node.extend(nodes)
-    name = folder.add(".onnx", lambda path: path.write_bytes(model.SerializeToString()))
+    name = folder.add_bytes(".onnx", model.SerializeToString())
     return stage.model_copy(update={"cpu_graph": name})
 
 

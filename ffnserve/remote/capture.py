@@ -5,8 +5,9 @@ from typing import Any
 import torch
 import transformers
 
-from ffnserve_models.checkpoint import family_of, locate
+from ffnserve_models.families import family_of
 from ffnserve_models.files import Files
+from ffnserve_models.places import locate
 from ffnserve_server.format.selection import select_layers
 
 from ..packing import Array

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import Cache
 
-from ffnserve_models.checkpoint import locate
-from ffnserve_models.families import FAMILIES
+from ffnserve_models.families import FAMILIES, WRAPPERS, family_of
 from ffnserve_models.family import Family
+from ffnserve_models.places import locate
 from ffnserve_server.format.selection import describe_layers, select_layers
 
 from ..client import Client
@@ -20,14 +20,15 @@ from . import Layers
 from .mlp import EDITS, Edit, RemoteMLP
 from .probing import check_same
 
-# The rest are for images, or have bare projections in each layer and so no MLP to swap.
-SUPPORTED = [name for name in FAMILIES if name not in ("bart", "whisper", "opt", "vit", "dinov2", "clip")]
+# These are for images, have bare projections in each layer and so no MLP to swap, or give their MLP the residual.
+_LEFT_OUT = ("bart", "whisper", "opt", "vit", "dinov2", "clip", "siglip", "bloom")
+SUPPORTED = [name for name in (*FAMILIES, *WRAPPERS) if name not in _LEFT_OUT]
 
 
 def family_to_offload(config: Any) -> Family:
     if config.model_type not in SUPPORTED:
         raise ValueError(f"cannot offload a {config.model_type} model; supported are {', '.join(SUPPORTED)}")
-    return FAMILIES[config.model_type]
+    return family_of(config.to_dict(), "the model")
 
 
 class Mlp(NamedTuple):

@@ -1,0 +1,72 @@
+"""What the command line exports: a checkpoint, an adapter, or a .onnx or .pt2 file."""
+
+import hashlib
+from pathlib import Path
+
+from ffnserve_models.files import Files
+from ffnserve_models.readers import revision_of
+from ffnserve_server.format.manifest import Manifest
+from ffnserve_server.format.selection import select_layers
+from ffnserve_server.format.weight_formats import Precision
+
+from .errors import ExportError, explained
+from .exporter import export_checkpoint, export_plans
+from .onnx_source import files_of_onnx, plan_onnx_file
+from .planning import plans_for
+from .program_file import ProgramFile
+from .stages import Plan
+
+
+class CheckpointSource:
+    def __init__(self, files: Files, adapter: Files | None) -> None:
+        self._files, self._adapter, self.name = files, adapter, files.name
+
+    def revision(self) -> object:
+        """It changes whenever the source does."""
+        with explained(self._files.label):
+            return revision_of(self._files)
+
+    def export(
+        self, path: Path, layers: str | None, precision: Precision, force: bool = False, vocab: bool = False
+    ) -> Manifest:
+        with explained(self._files.label):
+            return export_checkpoint(self._files, path, layers, precision, force, vocab, self._adapter)
+
+
+class FileSource:
+    def __init__(self, path: Path) -> None:
+        self._path, self.name, self._is_onnx = path, path.stem, path.suffix.lower() == ".onnx"
+        if not path.is_file():
+            raise ExportError(f"there is no file {path}")
+
+    def revision(self) -> object:
+        with explained(self._path.name, always=True):
+            return self._digests()
+
+    def export(
+        self, path: Path, layers: str | None, precision: Precision, force: bool = False, vocab: bool = False
+    ) -> Manifest:
+        with explained(self._path.name, always=True):
+            if vocab:
+                raise ExportError("--vocab is only for the checkpoints of language models")
+            select_layers(["0"], layers)
+            return export_plans(self._plans, path, self._path.name, precision, force, source_digests=self._digests())
+
+    def _plans(self) -> list[Plan]:
+        return [plan_onnx_file(self._path)] if self._is_onnx else plans_for(ProgramFile(self._path).eval())
+
+    def _digests(self) -> dict[str, str]:
+        digests = {}
+        for path in files_of_onnx(self._path) if self._is_onnx else [self._path]:
+            with path.open("rb") as file:
+                digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+        return digests
+
+
+def open_source(source: str, subfolder: str | None = None, adapter: str | None = None) -> CheckpointSource | FileSource:
+    path = Path(source).expanduser()
+    if path.suffix.lower() not in (".onnx", ".pt2") or path.is_dir():
+        return CheckpointSource(Files(source, subfolder), None if adapter is None else Files(adapter))
+    if subfolder or adapter:
+        raise ExportError(f"{path.name} is a whole model; --subfolder and --adapter are for checkpoints")
+    return FileSource(path)
