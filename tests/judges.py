@@ -1,10 +1,12 @@
 """What transformers itself feeds to, and gets from, each FFN. The names here are those of its modules in memory."""
 
+import copy
 from collections import defaultdict
 
 import torch
 import transformers
 
+from ffnserve_models.families import WRAPPERS
 from tests.support import randomised
 
 # model_type: (stacks, where the block starts, where the MLP starts, where the MLP ends); "" is the layer itself.
@@ -32,13 +34,23 @@ JUDGES = {
     **dict.fromkeys(("gpt_neox", "llama", "mistral", "qwen2", "qwen3", "phi3", "gemma"), LLAMA),
     "olmo2": ({"": "layers"}, "mlp", "mlp", "mlp"),
     **dict.fromkeys(("gemma2", "gemma3_text"), GEMMA2),
-    "gemma3": ({"": "language_model.layers"}, *GEMMA2[1:]),
+    **dict.fromkeys(("vaultgemma", "gemma4_text"), GEMMA2),
+    **dict.fromkeys(("smollm3", "ministral", "ministral3", "seed_oss", "ernie4_5", "hunyuan_v1_dense"), LLAMA),
+    **dict.fromkeys(("eurobert", "glm", "glm4", "granite", "minicpm3", "olmo", "stablelm", "starcoder2"), LLAMA),
+    **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_5_text", "nemotron", "arcee"), LLAMA),
+    **dict.fromkeys(("olmo3", "exaone4"), ({"": "layers"}, "mlp", "mlp", "mlp")),
+    **dict.fromkeys(("gpt_bigcode", "gpt_neo"), ({"": "h"}, "ln_2", "mlp", "mlp")),
+    **dict.fromkeys(("cohere", "cohere2", "phi"), ({"": "layers"}, "input_layernorm", "mlp", "mlp")),
+    "gptj": ({"": "h"}, "ln_1", "mlp", "mlp"),
+    "falcon": ({"": "h"}, "input_layernorm", "mlp", "mlp"),
+    "bloom": ({"": "h"}, "post_attention_layernorm", "mlp", "mlp.dense_4h_to_h"),
+    "lfm2": ({"": "layers"}, "ffn_norm", "feed_forward", "feed_forward"),
     **dict.fromkeys(("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe", "minimax_m2", "phimoe"), LLAMA),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe", "gpt_oss"), LLAMA),
     "granitemoe": (*LLAMA[:2], "block_sparse_moe", "block_sparse_moe"),
     "llama4_text": (*LLAMA[:2], "feed_forward", "feed_forward"),
-    "llama4": ({"": "language_model.model.layers"}, LLAMA[1], "feed_forward", "feed_forward"),
 }
+JUDGES["siglip"] = JUDGES["clip"]
 # Each config takes those of these that it knows.
 SIZES = (
     dict.fromkeys(("hidden_size", "word_embed_proj_dim"), 16)
@@ -49,6 +61,7 @@ SIZES = (
     | {"vocab_size": 50, "image_size": 32, "patch_size": 16, "max_source_positions": 8, "use_parallel_residual": False}
     | dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts"), 16)
     | {"moe_intermediate_size": 12, "shared_expert_intermediate_size": 20, "intermediate_size_mlp": 28}
+    | {"depth": 1, "num_heads": 2, "embed_dim": 16, "out_hidden_size": 16, "projector_hidden_size": 16}
 )
 _LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4}
 _GROUPS = {
@@ -62,6 +75,18 @@ _LINEAR_ATTENTION = {
     f"linear_{size}": 2 for size in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
 }
 _LLAMA4 = {"num_experts_per_tok": 2, "interleave_moe_layer_step": 2, "head_dim": 8}
+_SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
+# What else a small model of each family needs.
+NEEDS = {
+    **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text"), _SECTIONS),
+    "qwen3_5_text": {"full_attention_interval": 2} | _LINEAR_ATTENTION,
+    **dict.fromkeys(("ministral", "hunyuan_v1_dense"), {"head_dim": 8}),  # noqa: RUF024
+    "minicpm3": _LATENT,
+    "gptj": {"rotary_dim": 4},
+    "gpt_neo": {"num_layers": 3, "attention_types": [[["global"], 3]]},
+    "granite": {"residual_multiplier": 0.22},
+    "gemma4_text": {"vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 0},
+}
 # None of these is its family's default. Where a family can mix dense layers in, it does.
 MIXTURES = {
     "mixtral": {"num_experts_per_tok": 3, "hidden_act": "gelu"},
@@ -85,27 +110,51 @@ MIXTURES = {
 
 def small_config(model_type, **settings):
     def known(config):
-        return {key: value for key, value in SIZES.items() if hasattr(config, key)}
+        sizes = {key: value for key, value in SIZES.items() if hasattr(config, key)}
+        return sizes | NEEDS.get(config.model_type, {}) | MIXTURES.get(config.model_type, {})
 
     default = transformers.AutoConfig.for_model(model_type)
-    towers = {
-        name: known(getattr(default, name)) for name in ("text_config", "vision_config") if hasattr(default, name)
-    }
-    sizes = towers or known(default)
-    sizes.get("text_config", sizes).update(MIXTURES.get(model_type, {}))
-    return transformers.AutoConfig.for_model(model_type, **sizes | settings)
+    towers = {name: getattr(default, name, None) for name in ("text_config", "vision_config")}
+    sizes = {name: known(tower) | {"model_type": tower.model_type} for name, tower in towers.items() if tower}
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy((sizes or known(default)) | settings))
 
 
 def small_model(model_type, **settings):
-    auto = transformers.AutoModelForImageTextToText if model_type == "llama4" else transformers.AutoModel
+    auto = transformers.AutoModelForImageTextToText if model_type in WRAPPERS else transformers.AutoModel
     return randomised(auto.from_config(small_config(model_type, **settings)))
+
+
+def text_model(model):
+    """The part of a model that holds its stacks."""
+    if model.config.model_type not in WRAPPERS:
+        return model.base_model
+    found = [module for module in model.modules() if getattr(module, "config", None) is model.config.text_config]
+    return next(module for module in found if hasattr(module, "layers"))
+
+
+def judged_layers(model):
+    """{name: (layer, where its block starts, where its MLP starts, where its MLP ends)}"""
+    inner = text_model(model)
+    config, found = inner.config, {}
+    stacks, block_start, mlp_start, mlp_end = JUDGES[config.model_type]
+    if getattr(config, "do_layer_norm_before", None) is False:
+        block_start = mlp_start
+    elif config.model_type == "falcon" and (config.new_decoder_architecture or not config.parallel_attn):
+        block_start = {None: "post_attention_layernorm", 1: block_start, 2: "ln_mlp"}[config.num_ln_in_parallel_attn]
+    elif config.model_type == "stablelm" and config.use_parallel_residual:
+        block_start = "input_layernorm"
+    for stack, path in stacks.items():
+        for number, layer in enumerate(inner.get_submodule(path)):
+            layer = layer.layer[-1] if config.model_type == "t5" else layer
+            found[f"{stack}.{number}".lstrip(".")] = layer, *map(layer.get_submodule, (block_start, mlp_start, mlp_end))
+    return found
 
 
 def sample_inputs(model):
     config, tokens = model.config, torch.arange(2, 11)[None]
     side = getattr(getattr(config, "vision_config", config), "image_size", 0)
     inputs = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}
-    if config.model_type in ("vit", "dinov2", "clip"):
+    if config.model_type in ("vit", "dinov2", "clip", "siglip"):
         inputs["pixel_values"] = torch.randn(1, 3, side, side)
     if config.model_type == "whisper":
         inputs["input_features"] = torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions)
@@ -116,9 +165,6 @@ def sample_inputs(model):
 
 def observe(model, **inputs):
     """{(layer, part): (input, output)}, from one ordinary forward pass."""
-    stacks, block_start, mlp_start, mlp_end = JUDGES[model.config.model_type]
-    if getattr(model.config, "do_layer_norm_before", None) is False:
-        block_start = mlp_start
     seen, hooks = defaultdict(lambda: [None, None]), []
 
     def watch(module, key, side):
@@ -129,14 +175,11 @@ def observe(model, **inputs):
 
         hooks.append(module.register_forward_hook(record))
 
-    for stack, path in stacks.items():
-        for number, layer in enumerate(model.base_model.get_submodule(path)):
-            name = f"{stack}.{number}".lstrip(".")
-            layer = layer.layer[-1] if model.config.model_type == "t5" else layer
-            watch(layer.get_submodule(block_start), (name, "block"), 0)
-            watch(layer, (name, "block"), 1)
-            watch(layer.get_submodule(mlp_start), (name, "mlp"), 0)
-            watch(layer.get_submodule(mlp_end), (name, "mlp"), 1)
+    for name, (layer, block_start, mlp_start, mlp_end) in judged_layers(model).items():
+        watch(block_start, (name, "block"), 0)
+        watch(layer, (name, "block"), 1)
+        watch(mlp_start, (name, "mlp"), 0)
+        watch(mlp_end, (name, "mlp"), 1)
     with torch.no_grad():
         model(**inputs)
     for hook in hooks:

@@ -45,6 +45,15 @@ def npy(array):
     return stream.getvalue()
 
 
+class Function(torch.nn.Module):
+    def __init__(self, function, inner=None):
+        super().__init__()
+        self.function, self.inner = function, inner or torch.nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.function(self.inner, x)
+
+
 def computed(module, x):
     with torch.no_grad():
         return module(torch.tensor(x)).numpy()
@@ -61,7 +70,7 @@ def randomised(module, seed=0):
     """Fresh norms, biases and spatial weights are ones and zeros, which hide mistakes."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        choice_biases = [buffer for name, buffer in module.named_buffers() if name.endswith("_bias")]
+        choice_biases = [buffer for name, buffer in module.named_buffers() if name.endswith(("_bias", "layer_scalar"))]
         for parameter in [*module.parameters(), *choice_biases]:
             scale = 0.5 if parameter.ndim < 2 else max(1, parameter.shape[-1]) ** -0.5
             parameter.copy_(torch.randn(parameter.shape, generator=generator) * scale)

@@ -1,3 +1,5 @@
+import json
+import resource
 import shutil
 import signal
 import subprocess
@@ -7,23 +9,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch import nn
 
 from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
+from ffnserve_export.folder import Folder
+from ffnserve_export.sources import open_source
 from ffnserve_models import Block, FeedForward
 from ffnserve_models.files import Files
 from ffnserve_server.format.manifest import read_manifest
-from tests.support import FFNSERVE, ROOT, computed, hosted, randomised, row_error, rows, until
-
-
-class Function(nn.Module):
-    def __init__(self, function, inner=None):
-        super().__init__()
-        self.function, self.inner = function, inner or nn.Linear(8, 8)
-
-    def forward(self, x):
-        return self.function(self.inner, x)
+from tests.support import FFNSERVE, ROOT, Function, computed, hosted, randomised, row_error, rows, until
 
 
 def convolution(inner, x):
@@ -86,7 +82,7 @@ def test_any_position_wise_module_exports_in_eval_mode_and_is_left_as_it_was(tmp
 @pytest.mark.parametrize(
     "module",
     [
-        Function(lambda inner, x: inner(x) - x.mean(1, keepdim=True)),
+        Function(lambda inner, x: inner(x) - x.mean(-2, keepdim=True)),
         Function(lambda inner, x: inner(x) + 1e-6 * x.mean(0)),
         Function(lambda inner, x: inner(x).cumsum(-2)),
         Function(lambda inner, x: inner(x) + torch.arange(x.shape[-2])[:, None]),
@@ -99,6 +95,37 @@ def test_a_module_that_mixes_positions_is_refused(tmp_path, module):
     with pytest.raises(ValueError, match=r"mixes positions.*seq_len"):
         export(module, tmp_path / "m", d_in=8)
     assert not (tmp_path / "m").exists()
+
+
+def test_a_module_that_works_along_axis_1_is_served_as_it_computes_on_rows(tmp_path):
+    module, x = Function(lambda inner, x: nn.functional.normalize(x + inner(x))), rows(2, 5, 8)
+    with pytest.warns(UserWarning, match="along axis 1.*seq_len"):
+        export(module, tmp_path / "m", d_in=8)
+    with hosted(tmp_path / "m") as server:
+        assert row_error(server.transform("m", x).reshape(10, 8), computed(module, x.reshape(10, 8))) < 1e-5
+
+
+@pytest.mark.parametrize("name", [".safetensors", ".onnx"])
+def test_a_full_disk_is_named_with_the_way_on(tmp_path, name):
+    write = {
+        ".onnx": lambda path: path.write_bytes(bytes(9999)),
+        ".safetensors": lambda path: save_file({"a": torch.ones(9999)}, path),
+    }
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with Folder(tmp_path / "m", force=False) as folder, pytest.raises(ValueError, match=r"MB free.*make room"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+        try:
+            folder.add(name, write[name])
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("change", [{"text_config": [1]}, {"layer_norm_epsilon": None}, {"n_layer": "3"}])
+def test_a_config_of_an_unexpected_form_gives_one_line(tmp_path, checkpoint, change):
+    config = shutil.copytree(checkpoint, tmp_path / "odd") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(ValueError, match=r"^cannot export odd.*$"):
+        open_source(str(config.parent)).export(tmp_path / "m", "0", "fp32")
 
 
 @pytest.mark.parametrize(

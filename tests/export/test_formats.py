@@ -3,6 +3,7 @@
 import copy
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models.files import Files
 from ffnserve_server.format.manifest import FORMAT_VERSION, MANIFEST, read_manifest
 from ffnserve_server.format.weight_formats import FORMATS
-from tests.support import hosted, row_error
+from tests.support import ROOT, hosted, row_error
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 FORMAT_2 = FORMAT_1.with_name("format_2")
@@ -71,6 +72,16 @@ def test_serve_exports_again_once_when_its_cached_export_is_of_an_older_format(t
     assert read_manifest(folder).format_version == FORMAT_VERSION
     written = (folder / MANIFEST).stat().st_mtime_ns
     assert (sources._export("checkpoint", source, "", "fp32") / MANIFEST).stat().st_mtime_ns == written
+
+
+def test_serve_does_not_reuse_an_export_that_other_readers_made(tmp_path, monkeypatch):
+    readers = shutil.copytree(ROOT / "models/ffnserve_models", tmp_path / "ffnserve_models")
+    before, find_spec = sources._cache("export", "a"), sources.find_spec
+    copied = SimpleNamespace(origin=readers / "__init__.py")
+    monkeypatch.setattr(sources, "find_spec", lambda name: copied if name == readers.name else find_spec(name))
+    assert sources._cache("export", "a") == before
+    (readers / "families.py").write_text("")
+    assert sources._cache("export", "a") != before
 
 
 def test_format_1_keeps_its_neurons(client, answers):

@@ -33,7 +33,25 @@ def test_features_reconstructions_and_steering_match_the_library(tmp_path, name)
         assert row_error(client.transform("m", x, edit={0: 50}), saved["y"]) > 0.1
         info = client.describe("m")
     expected = (name, False) if name.startswith("layers") else ("blocks.3.hook_resid_pre", True)
+    if name.startswith("scope"):
+        expected = ("model.layers.3.pre_feedforward_layernorm.output" if "2" in name else None, False)
     assert (info["hook_point"], info["centred_inputs"]) == expected
+
+
+def test_gemma_scopes_names_tell_its_hook_point_and_its_file_may_be_the_source(tmp_path):
+    folder = shutil.copytree(SAVED / "scope", tmp_path / "gemma-scope-2b-pt-mlp/layer_20/width_16k/average_l0_71")
+    assert reader_for(Files(str(folder / "params.npz"))).notes["hook_point"] == "blocks.20.hook_mlp_out"
+
+
+@pytest.mark.parametrize(
+    ("changed", "phrase"),
+    [({"scale": np.ones(24)}, "tensor scale"), ({"b_dec": np.array([print])}, "more than numbers")],
+)
+def test_a_tensor_that_a_coder_does_not_use_or_that_is_pickled_is_refused(tmp_path, changed, phrase):
+    with np.load(SAVED / "scope/params.npz") as arrays:
+        np.savez(tmp_path / "params", **dict(arrays) | changed)
+    with pytest.raises(ValueError, match=phrase):
+        reader_for(Files(str(tmp_path))).read("0")
 
 
 def test_a_flat_config_from_before_version_6_reads(tmp_path):
@@ -48,7 +66,7 @@ def test_a_flat_config_from_before_version_6_reads(tmp_path):
 @pytest.mark.parametrize(
     ("name", "setting", "value"),
     [
-        ("standard", "architecture", "gated"),
+        ("standard", "architecture", "matching_pursuit"),
         ("standard", "normalize_activations", "batch"),
         ("standard", "activation_fn", "tanh-relu"),
         ("standard", "finetuning_scaling_factor", True),

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from ffnserve_models.checkpoint import Checkpoint
 from ffnserve_models.files import CheckpointError, Files
-from tests.judges import observe, small_config
+from tests.judges import observe, small_config, small_model
 from tests.support import computed, randomised, row_error
 
 
@@ -56,14 +56,57 @@ def test_a_config_saved_by_a_windows_editor_reads(tmp_path, encoding):
     [
         ({"model_type": "mamba"}, "'mamba'.*gpt2.*llama"),
         ({}, "model_type None"),
-        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "is quantised.*llama"),
+        (
+            {"model_type": "llama", "quantization_config": {"quant_method": "awq"}},
+            "is quantised with awq; supported are fp8",
+        ),
+        ({"model_type": "llava", "text_config": {"model_type": "mamba"}}, "'mamba'"),
+        ({"model_type": "bloom", "apply_residual_connection_post_layernorm": True}, "sets apply_residual"),
+        ({"model_type": "bloom", "pretraining_tp": 2, "slow_but_exact": True}, "sets slow_but_exact"),
+        ({"model_type": "gemma4", "text_config": {"enable_moe_block": True}}, "sets enable_moe_block"),
+        ({"model_type": "llama", "transformers_weights": "a.bin"}, "must name safetensors"),
+        ({"model_type": "llama", "transformers_weights": "../a.safetensors"}, "outside its folder"),
         ({"model_type": "llama", "num_local_experts": 8}, "mixture of experts.*llama"),
-        ({"model_type": "llama", "hidden_act": "relu2"}, "activation 'relu2'"),
+        ({"model_type": "llama", "hidden_act": "xielu"}, "activation 'xielu'"),
     ],
 )
 def test_what_we_cannot_compute_is_refused_from_the_config_alone(tmp_path, config, phrase):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(CheckpointError, match=phrase):
+        Checkpoint(Files(str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "extra"),
+    [
+        ("llama", "layers.1.mlp.up_proj.bias"),
+        ("llama", "layers.1.mlp.ffn_sub_norm.weight"),
+        ("llama", "layers.1.mlp.down_proj.weight_scale"),
+        ("llama", "layers.1.post_attention_layernorm.bias"),
+        ("bert", "encoder.layer.1.output.adapters.down.weight"),
+        ("modernbert", "layers.1.mlp_norm.bias"),
+        ("mixtral", "layers.1.block_sparse_moe.experts.16.w1.weight"),
+        ("mixtral", "layers.1.block_sparse_moe.experts.7.w1.bias"),
+        ("olmoe", "layers.1.mlp.gate.e_score_correction_bias"),
+    ],
+)
+def test_a_tensor_in_an_ffn_that_nothing_explains_is_refused_by_name(tmp_path, model_type, extra):
+    small_model(model_type).save_pretrained(tmp_path)
+    save_file(load_file(tmp_path / "model.safetensors") | {extra: torch.ones(24)}, tmp_path / "changed")
+    (tmp_path / "changed").replace(tmp_path / "model.safetensors")
+    checkpoint = Checkpoint(Files(str(tmp_path)))
+    checkpoint.read("0")
+    with pytest.raises(CheckpointError, match=extra):
+        checkpoint.read("1")
+
+
+@pytest.mark.parametrize("layer", [0, 1, 2])
+def test_a_layer_that_the_config_calls_for_may_not_be_missing(tmp_path, layer):
+    llama().save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    save_file({name: tensors[name] for name in tensors if f".{layer}.mlp.up" not in name}, tmp_path / "changed")
+    (tmp_path / "changed").replace(tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match=f"should have 3 layers.*layer {layer};"):
         Checkpoint(Files(str(tmp_path)))
 
 

@@ -1,9 +1,15 @@
+import json
+import sys
+
+import numpy as np
 import pytest
+import torch
+import transformers
 
 from ffnserve_models.checkpoint import Checkpoint
-from ffnserve_models.families import FAMILIES
+from ffnserve_models.families import FAMILIES, WRAPPERS
 from ffnserve_models.files import Files
-from tests.judges import MIXTURES, observe, sample_inputs, small_model
+from tests.judges import MIXTURES, judged_layers, observe, sample_inputs, small_model, text_model
 from tests.support import computed, row_error
 
 VARIANTS = [
@@ -14,24 +20,176 @@ VARIANTS = [
     ("modernbert", {"mlp_bias": True, "norm_bias": True}),
     ("gemma", {"hidden_act": "gelu"}),
     ("bert", {"hidden_act": "relu", "layer_norm_eps": 0.1}),
+    ("stablelm", {"use_parallel_residual": True}),
+    ("falcon", {"parallel_attn": False, "bias": True}),
+    ("falcon", {"new_decoder_architecture": True}),
+    ("falcon", {"new_decoder_architecture": True, "num_ln_in_parallel_attn": 1}),
+    ("gemma4_text", {"hidden_size_per_layer_input": 4}),
+    ("ernie4_5", {"use_bias": True}),
+    ("nemotron", {"mlp_bias": True}),
     ("deepseek_v2", {"topk_method": "greedy", "norm_topk_prob": True}),
     ("deepseek_v3", {"n_group": 1, "topk_group": 1, "n_shared_experts": 0}),
     *((name, {"norm_topk_prob": False}) for name in ("qwen2_moe", "qwen3_moe", "olmoe")),
-    # transformers can also save a mixture as it holds it, with its experts stacked.
-    *((name, {"save_original_format": False}) for name in MIXTURES),
+    # transformers can also save a model under the names that it has in memory, with a mixture's experts stacked.
+    *((name, {"save_original_format": False}) for name in (*MIXTURES, "vit", "llava", "qwen2_5_vl")),
+    ("dinov2", {"use_swiglu_ffn": True, "save_original_format": False}),
 ]
+# A reader takes sizes, and which layers are mixtures, from the tensors.
+SHAPES = {
+    *("hidden_size", "d_model", "dim", "n_embd", "hidden_dim", "d_ff", "n_inner", "ffn_dim", "ffn_hidden_size"),
+    *("encoder_ffn_dim", "decoder_ffn_dim", "intermediate_size", "intermediate_size_mlp", "moe_intermediate_size"),
+    *("shared_expert_intermediate_size", "mlp_ratio", "use_double_wide_mlp", "kv_sharing_modes"),
+    *("block_auto_adjust_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of"),
+    *("first_k_dense_replace", "mlp_only_layers", "decoder_sparse_step", "moe_layers"),
+}
+# These concern attention or training, or change only the order of the work.
+ELSEWHERE = {
+    *("num_attention_heads", "n_head", "n_heads", "encoder_attention_heads", "decoder_attention_heads", "is_decoder"),
+    *("add_cross_attention", "layer_types", "use_sliding_window", "multi_query", "chunk_size_feed_forward"),
+    *("drop_path_rate", "layerscale_value", "router_jitter_noise", "input_jitter_noise", "attribute_map"),
+}
+# And these change nothing that the block or the MLP computes in these families.
+HARMLESS = {
+    "gpt_neox": {"use_parallel_residual"},  # The same norm comes before the MLP.
+    "bloom": {"slow_but_exact"},  # It is refused where pretraining_tp gives it an effect.
+    "falcon": {"num_ln_in_parallel_attn"},  # It is read where new_decoder_architecture gives it an effect.
+    "deepseek_v2": {"n_group", "topk_group"},  # They are read where topk_method gives them an effect.
+    "phimoe": {"num_experts_per_tok"},  # Its router always takes two.
+}
+
+
+def saved(folder, model_type, settings):
+    model = small_model(model_type, **settings)
+    model.save_pretrained(folder, save_original_format=settings.get("save_original_format", True))
+    return model
+
+
+def assert_matches(checkpoint, model):
+    seen, layers = observe(model, **sample_inputs(model)), judged_layers(model)
+    assert {(layer, part) for layer in checkpoint.layers for part in ("block", "mlp")} == set(seen)
+    for (layer, part), (x, y) in seen.items():
+        block, (theirs, norm, *_) = checkpoint.read(layer), layers[layer]
+        is_beside_attention = any(norm is getattr(theirs, name, None) for name in ("input_layernorm", "ln_1", "ln_mlp"))
+        if part == "block" and is_beside_attention:
+            y = x + seen[layer, "mlp"][1]
+        elif part == "block" and getattr(theirs, "hidden_size_per_layer_input", 0):
+            y = x + computed(theirs.post_feedforward_layernorm, seen[layer, "mlp"][1])
+        assert row_error(computed(block if part == "block" else block.mlp, x), y) < 1e-5
+        # On inputs of ordinary size, a wrong epsilon hides below the tolerance.
+        epsilons = {
+            getattr(m, "eps", getattr(m, "variance_epsilon", 1e-5 if m is norm else None)) for m in theirs.modules()
+        }
+        assert {each.eps for each in (block.input_norm, block.output_norm) if each is not None} <= epsilons
+
+
+class Recording(dict):
+    """A config.json that notes which keys are looked for."""
+
+    def __init__(self, content, asked):
+        super().__init__(
+            {key: Recording(value, asked) if isinstance(value, dict) else value for key, value in content.items()}
+        )
+        self.asked = asked
+
+    def __contains__(self, key):
+        self.asked.add(key)
+        return super().__contains__(key)
+
+    def get(self, key, default=None):
+        self.asked.add(key)
+        return super().get(key, default)
+
+
+def keys_read_by_transformers(model, monkeypatch):
+    """What the layers and their FFNs' own modules ask of the config, as they are built and as they run."""
+    ffn = {type(layer) for layer, *_ in judged_layers(model).values()}
+    for layer, *parts in judged_layers(model).values():
+        holders = [child for child in layer.children() if set(child.modules()) & set(parts)]
+        ffn |= {type(module) for holder in holders for module in holder.modules()}
+    asked, plain = set(), transformers.PreTrainedConfig.__getattribute__
+
+    def noting(config, key):
+        if type(sys._getframe(1).f_locals.get("self")) in ffn:
+            asked.add(key)
+        return plain(config, key)
+
+    with monkeypatch.context() as patch, torch.no_grad():
+        patch.setattr(transformers.PreTrainedConfig, "__getattribute__", noting)
+        type(model)(model.config).eval()(**sample_inputs(model))
+    return {key for key in asked if not key.startswith("_") and "drop" not in key}
 
 
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")  # transformers builds shared experts of no width.
-@pytest.mark.parametrize(("model_type", "settings"), [*((name, {}) for name in FAMILIES), *VARIANTS], ids=str)
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [*((name, {}) for name in (*FAMILIES, *WRAPPERS)), *VARIANTS], ids=str
+)
 def test_both_parts_of_every_family_match_transformers(tmp_path, model_type, settings):
-    model = small_model(model_type, **settings)
-    model.save_pretrained(tmp_path, save_original_format=settings.get("save_original_format", True))
-    checkpoint, seen = Checkpoint(Files(str(tmp_path))), observe(model, **sample_inputs(model))
-    assert {(layer, part) for layer in checkpoint.layers for part in ("block", "mlp")} == set(seen)
-    for (layer, part), (x, y) in seen.items():
-        block = checkpoint.read(layer)
-        assert row_error(computed(block if part == "block" else block.mlp, x), y) < 1e-5
-        # On inputs of ordinary size, a wrong epsilon hides below the tolerance.
-        theirs = {getattr(m, "eps", getattr(m, "variance_epsilon", None)) for m in model.modules()}
-        assert {norm.eps for norm in (block.input_norm, block.output_norm) if norm is not None} <= theirs
+    model = saved(tmp_path, model_type, settings)
+    assert_matches(Checkpoint(Files(str(tmp_path))), model)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_every_key_that_transformers_reads_for_an_ffn_is_read_with_the_same_default(tmp_path, monkeypatch, model_type):
+    model, asked, files = saved(tmp_path, model_type, {}), set(), Files(str(tmp_path))
+    theirs, config = keys_read_by_transformers(model, monkeypatch), files.read_json("config.json")
+    # A config.json may leave out whatever has its default value.
+    default = type(model.config)().to_dict()
+    config = {key: value for key, value in config.items() if key == "model_type" or value != default.get(key)}
+    monkeypatch.setattr(files, "read_json", lambda _: Recording(config, asked))
+    assert_matches(Checkpoint(files), model)
+    assert theirs
+    assert theirs - asked - SHAPES - ELSEWHERE - HARMLESS.get(model_type, set()) == set()
+
+
+def rewritten(folder, model, **changes):
+    """transformers is the judge of what the changed config means."""
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return type(model).from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "changes"),
+    [
+        ("t5", {"feed_forward_proj": "gated-gelu"}, {"dense_act_fn": "gelu"}),
+        ("t5", {"feed_forward_proj": "gated-silu"}, {"feed_forward_proj": "relu"}),
+        ("clip", {}, {"text_config_dict": {"hidden_act": "gelu", "layer_norm_eps": 0.1}}),
+        ("llama", {}, {"num_hidden_layers": 2}),
+        ("gpt2", {}, {"num_hidden_layers": 2}),
+        ("llama", {}, {"rms_norm_eps": 0.0}),
+    ],
+    ids=str,
+)
+def test_a_config_that_says_one_thing_twice_means_what_transformers_takes_it_to(
+    tmp_path, model_type, settings, changes
+):
+    model = saved(tmp_path, model_type, settings)
+    if "text_config_dict" in changes:
+        sizes = model.config.text_config.to_diff_dict()
+        changes = {"text_config_dict": sizes | changes["text_config_dict"]}
+    model = rewritten(tmp_path, model, **changes)
+    assert_matches(Checkpoint(Files(str(tmp_path))), model)
+
+
+def test_a_wrapper_may_hold_another_family_or_keep_its_settings_at_the_top(tmp_path):
+    inner = small_model("gemma2").config.to_dict()
+    model = saved(tmp_path / "a", "llava", {"text_config": inner})
+    assert_matches(Checkpoint(Files(str(tmp_path / "a"))), model)
+    model = saved(tmp_path, "qwen2_5_vl", {})
+    flat = model.config.text_config.to_dict() | {"model_type": "qwen2_5_vl", "text_config": None, "rms_norm_eps": 0.3}
+    model = rewritten(tmp_path, model, **flat)
+    assert text_model(model).config.rms_norm_eps == 0.3
+    assert_matches(Checkpoint(Files(str(tmp_path))), model)
+
+
+@pytest.mark.parametrize("name", ["other.safetensors", "weights/other.safetensors", "other.safetensors.index.json"])
+def test_the_config_may_name_its_file_of_weights(tmp_path, name):
+    model = saved(tmp_path, "llama", {})
+    for parameter in model.parameters():
+        parameter.data *= 1.5
+    model.save_pretrained(tmp_path / "weights", max_shard_size="2KB" if "index" in name else "1GB")
+    for path in list((tmp_path / "weights").glob("model*")):
+        path.rename(tmp_path / (path.name if path.name.startswith("model-") else name))
+    loaded = rewritten(tmp_path, model, transformers_weights=name)
+    assert np.array_equal(loaded.norm.weight.data, model.norm.weight.data)
+    assert_matches(Checkpoint(Files(str(tmp_path))), loaded)

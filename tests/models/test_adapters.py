@@ -1,0 +1,113 @@
+import json
+import warnings
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from ffnserve_models.files import CheckpointError, Files
+from ffnserve_models.readers import reader_for, revision_of
+from tests.judges import observe, sample_inputs, small_config
+from tests.support import computed, randomised, row_error
+
+FFN = ["gate_proj", "up_proj", "down_proj"]
+pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore:Model with `tie_word", "ignore:`lora_bias=True`")
+
+
+def adapted(folder, model_type="llama", settings=None, **options):
+    """Saves `base` and `adapter`, and gives the model as PEFT runs it, with nothing merged."""
+    auto = transformers.AutoModel if model_type in ("bert", "vit") else transformers.AutoModelForCausalLM
+    randomised(auto.from_config(small_config(model_type, **settings or {}))).save_pretrained(folder / "base")
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": FFN} | options)
+    model = peft.get_peft_model(auto.from_pretrained(folder / "base"), config)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn(parameter.shape, generator=torch.Generator().manual_seed(1)) * 0.2
+    model.save_pretrained(folder / "adapter", save_embedding_layers=False)
+    return model.eval().get_base_model()
+
+
+def assert_reads_as(reader, model):
+    for (layer, part), (x, y) in observe(model, **sample_inputs(model)).items():
+        block = reader.read(layer)
+        assert row_error(computed(block if part == "block" else block.mlp, x), y) < 1e-5
+
+
+def change_config(folder, **changes):
+    path = folder / "adapter/adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return Files(str(path.parent))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("llama", {}),
+        ("llama", {"use_rslora": True, "target_modules": r".*\.up_proj"}),
+        ("llama", {"rank_pattern": {r"1\.mlp\.up_proj": 2, "up_proj": 3}, "alpha_pattern": {"down_proj": 20}}),
+        ("llama", {"use_dora": True}),
+        ("llama", {"lora_bias": True, "target_modules": ["up_proj"], "layers_to_transform": [1]}),
+        ("llama", {"bias": "lora_only", "settings": {"mlp_bias": True}}),
+        ("llama", {"target_modules": ["up_proj"], "modules_to_save": ["down_proj", "post_attention_layernorm"]}),
+        ("phi3", {"target_modules": ["gate_up_proj"], "use_dora": True}),
+        ("gpt2", {"target_modules": ["c_fc", "mlp.c_proj"], "fan_in_fan_out": True, "use_dora": True}),
+        ("gpt2", {"target_modules": "all-linear", "bias": "all"}),
+        ("bert", {"target_modules": ["dense"]}),
+        ("vit", {"target_modules": ["fc1", "fc2"]}),
+        ("llama4_text", {}),
+    ],
+    ids=str,
+)
+def test_an_adapter_is_merged_as_peft_applies_it(tmp_path, model_type, options):
+    model = adapted(tmp_path, model_type, **options)
+    with warnings.catch_warnings(action="ignore"):
+        assert_reads_as(reader_for(Files(str(tmp_path / "adapter"))), model)
+
+
+def test_an_adapter_may_lie_beside_its_base_or_be_given_apart(tmp_path):
+    model, base = adapted(tmp_path), Files(str(tmp_path / "base"))
+    adapter, before = change_config(tmp_path, base_model_name_or_path="./moved"), revision_of(base)
+    with pytest.raises(CheckpointError, match=r"no folder \./moved.*--adapter"):
+        reader_for(adapter)
+    assert_reads_as(reader_for(base, adapter), model)
+    for path in (tmp_path / "adapter").glob("adapter_*"):
+        path.rename(tmp_path / "base" / path.name)
+    assert_reads_as(reader_for(base), transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
+    assert_reads_as(reader_for(base), model)
+    assert revision_of(base) != before
+
+
+def test_weights_for_attention_get_a_warning(tmp_path):
+    model = adapted(tmp_path, target_modules=["q_proj", "up_proj"])
+    with pytest.warns(UserWarning, match="6 of the adapter's 12 tensors.*q_proj.*attention"):
+        assert_reads_as(reader_for(Files(str(tmp_path / "adapter"))), model)
+
+
+def test_what_is_not_implemented_or_does_not_fit_is_refused_by_name(tmp_path):
+    adapted(tmp_path)
+    original = (tmp_path / "adapter/adapter_config.json").read_text()
+    for changes, phrase in [
+        *(({key: [1]}, key) for key in ("target_parameters", "layer_replication", "alora_invocation_tokens")),
+        *(({key: {"a": 1}}, key) for key in ("use_qalora", "use_bdlora", "arrow_config", "a_future_option")),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights 'pissa'"),
+        ({"peft_type": "IA3"}, "peft_type 'IA3'"),
+        ({"r": 5}, "does not fit"),
+        ({"use_dora": True}, "lora_magnitude_vector"),
+        ({"exclude_modules": ["up_proj"]}, "does not target"),
+        ({"layers_to_transform": 1}, "does not target"),
+    ]:
+        with pytest.raises(CheckpointError, match=phrase):
+            reader_for(change_config(tmp_path, **changes)).read("0")
+        (tmp_path / "adapter/adapter_config.json").write_text(original)
+    path = tmp_path / "adapter/adapter_model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    for extra, phrase in [
+        ("0.mlp.up_proj.lora_E", "lora_E"),
+        ("0.mlp.wi.lora_A.weight", "wi"),
+        ("3.mlp.a.b", "layer 3"),
+    ]:
+        save_file(tensors | {f"base_model.model.model.layers.{extra}": torch.ones(1)}, path)
+        with pytest.raises(CheckpointError, match=phrase):
+            reader_for(Files(str(path.parent))).read("0")
