@@ -111,7 +111,7 @@ def race(runners, x, seconds):
     """{entrant: each round's median seconds}. They take turns, so that the machine's drift falls on all."""
     turns, rounds = {name: cycle(copies) for name, copies in runners.items()}, {name: [] for name in runners}
     end = time.monotonic() + seconds
-    while time.monotonic() < end or len(rounds["PyTorch"]) < 5:
+    while time.monotonic() < end or min(map(len, rounds.values())) < 5:
         for name, copies in turns.items():
             times = []
             while sum(times) < 0.02:

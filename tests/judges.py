@@ -127,7 +127,7 @@ def small_model(model_type, **settings):
 def text_model(model):
     """The part of a model that holds its stacks."""
     if model.config.model_type not in WRAPPERS:
-        return model.base_model
+        return model.model if model.base_model is model and hasattr(model, "model") else model.base_model
     found = [module for module in model.modules() if getattr(module, "config", None) is model.config.text_config]
     return next(module for module in found if hasattr(module, "layers"))
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ffnserve_models.files import Files
 from ffnserve_models.readers import revision_of
+from ffnserve_models.sentence_heads import warn_of_head
 from ffnserve_server.format.manifest import Manifest
 from ffnserve_server.format.selection import select_layers
 from ffnserve_server.format.weight_formats import Precision
@@ -30,7 +31,9 @@ class CheckpointSource:
         self, path: Path, layers: str | None, precision: Precision, force: bool = False, vocab: bool = False
     ) -> Manifest:
         with explained(self._files.label):
-            return export_checkpoint(self._files, path, layers, precision, force, vocab, self._adapter)
+            manifest = export_checkpoint(self._files, path, layers, precision, force, vocab, self._adapter)
+            warn_of_head(self._files)
+            return manifest
 
 
 class FileSource:

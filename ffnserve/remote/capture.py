@@ -25,7 +25,7 @@ def capture(source: str, text: str, layer: str, part: str) -> tuple[list[str], A
     model: Any = transformers.AutoModel.from_pretrained(**location, dtype=torch.float32)
     if model.main_input_name != "input_ids" or layer.startswith("vision."):
         raise ValueError(f"layer {layer} of a {model.config.model_type} model does not read text")
-    places = locate(family, list(model.state_dict()), files.label)
+    places = locate(family, [f"{path}.weight" for path, _ in model.named_modules()], files.label)
     chosen = select_layers(list(places), layer)
     if len(chosen) > 1:
         raise ValueError(f"--layer is {layer}; name one layer")

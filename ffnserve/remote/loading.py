@@ -5,6 +5,7 @@ from typing import Any
 
 import transformers
 
+from ffnserve_models.adapter import ADAPTER_CONFIG
 from ffnserve_models.files import Files
 from ffnserve_models.tensors import Tensors
 
@@ -21,7 +22,11 @@ def load(source: str, client: Client, name: str, layers: Layers, options: dict[s
     family_to_offload(config)
     saved_as = getattr(transformers, (config.architectures or [""])[0], None)
     original: Any = saved_as or transformers.MODEL_MAPPING[type(config)]
-    digests = Tensors(files).digests
+    digests = Tensors.of_transformers(files, files.read_json("config.json")).digests
+    if files.has(ADAPTER_CONFIG):
+        raise ValueError(
+            f"{source} has an adapter, which needs the FFNs that it changes; load it whole, and use offload"
+        )
 
     # transformers builds the model with no storage, and then reads only the tensors that it has a place for.
     def build(self: Any, *arguments: Any, **named: Any) -> None:

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,8 @@ class Files:
     def for_transformers(self) -> dict[str, Any]:
         """Arguments with which `from_pretrained` reads these same files, and runs none of their code."""
         self.get("config.json")  # settles the revision
+        if self.has("adapter_config.json") and not find_spec("peft"):
+            raise CheckpointError(f"{self.label} has an adapter, which transformers would ignore; install peft")
         revision = {"revision": self._revision} if self._repo else {}
         return {
             "pretrained_model_name_or_path": self._repo or str(self._folder),

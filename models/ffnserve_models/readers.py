@@ -7,7 +7,7 @@ from torch import nn
 from .adapter import ADAPTER_CONFIG
 from .checkpoint import Checkpoint
 from .files import CheckpointError, Files
-from .sentence_heads import DenseReader, normalize_reader, warn_of_head
+from .sentence_heads import DenseReader, normalize_reader
 from .sparse_readers import GemmaScope, SaeLens, Sparsify
 from .tensors import Tensors
 from .timm_gmlp import TimmGMLP
@@ -78,6 +78,4 @@ def _reader_by_config(files: Files, adapter: Files | None) -> Reader:
         return DenseReader(files, config)
     if adapter and files.has(ADAPTER_CONFIG) and files.revision() != adapter.revision():
         raise CheckpointError(f"{files.label} has an adapter in its own folder; only one adapter can be applied")
-    checkpoint = Checkpoint(files, adapter)
-    warn_of_head(files)
-    return checkpoint
+    return Checkpoint(files, adapter)

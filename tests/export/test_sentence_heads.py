@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ffnserve_export.exporter import export_checkpoint
+from ffnserve_export.sources import open_source
 from ffnserve_models.files import Files
 from ffnserve_models.readers import reader_for
 from tests.support import computed, hosted, randomised, row_error, rows
@@ -51,10 +52,10 @@ def test_it_is_served(saved, tmp_path, name, width):
         assert row_error(server.transform("m", x), by_the_library(model[int(name[0])], x)) < 1e-5
 
 
-def test_on_the_hub_a_normalize_module_has_no_folder_and_the_whole_model_tells_of_it():
+def test_on_the_hub_a_normalize_module_has_no_folder_and_the_whole_model_tells_of_it(tmp_path):
     assert reader_for(Files("sentence-transformers/all-MiniLM-L6-v2", "2_Normalize")).read("0").d_in == 384
     with pytest.warns(UserWarning, match="has a head, 2_Normalize.*--subfolder 2_Normalize"):
-        reader_for(Files("sentence-transformers/all-MiniLM-L6-v2"))
+        open_source("sentence-transformers/all-MiniLM-L6-v2").export(tmp_path / "m", "0", "fp32")
 
 
 @pytest.mark.parametrize(("key", "value"), [("activation_function", "os.abort"), ("scale", 2)])

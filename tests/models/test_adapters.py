@@ -7,10 +7,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from ffnserve import Client, ModelChangedError, load_offloaded, offload
+from ffnserve_export.sources import open_source
 from ffnserve_models.files import CheckpointError, Files
 from ffnserve_models.readers import reader_for, revision_of
 from tests.judges import observe, sample_inputs, small_config
-from tests.support import computed, randomised, row_error
+from tests.support import computed, hosted, randomised, row_error
 
 FFN = ["gate_proj", "up_proj", "down_proj"]
 pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore:Model with `tie_word", "ignore:`lora_bias=True`")
@@ -111,3 +113,19 @@ def test_what_is_not_implemented_or_does_not_fit_is_refused_by_name(tmp_path):
         save_file(tensors | {f"base_model.model.model.layers.{extra}": torch.ones(1)}, path)
         with pytest.raises(CheckpointError, match=phrase):
             reader_for(Files(str(path.parent))).read("0")
+
+
+@pytest.mark.filterwarnings("ignore:.*no part of an FFN")
+def test_an_adapted_model_is_served_under_its_own_fingerprint_and_offloads(tmp_path):
+    model = adapted(tmp_path, settings={"num_hidden_layers": 1}, target_modules=["q_proj", *FFN])
+    merged = open_source(str(tmp_path / "base"), adapter=str(tmp_path / "adapter")).export(tmp_path / "m", None, "fp32")
+    plain = open_source(str(tmp_path / "base")).export(tmp_path / "plain", None, "fp32")
+    assert (merged.source, merged.fingerprint != plain.fingerprint) == ("base with the adapter adapter", True)
+    with hosted(tmp_path / "m", tmp_path / "plain") as server, Client(server.url) as client, torch.no_grad():
+        local = model(**sample_inputs(model)).logits
+        with pytest.raises(ModelChangedError):
+            offload(model, client, "plain")
+        with pytest.raises(ModelChangedError):
+            load_offloaded(str(tmp_path / "base"), client, "m")
+        offload(model, client, "m")
+        assert row_error(model(**sample_inputs(model)).logits, local) < 1e-5
