@@ -68,6 +68,11 @@ class FileSource:
 
 def open_source(source: str, subfolder: str | None = None, adapter: str | None = None) -> CheckpointSource | FileSource:
     path = Path(source).expanduser()
+    if path.suffix.lower() in (".pt", ".pth", ".ts") and path.is_file():
+        raise ExportError(
+            f"{path.name} may hold code, so it is not opened; if you trust it, load it in Python with torch.jit.load "
+            "or into its module, and pass that to ffnserve_export.export"
+        )
     if path.suffix.lower() not in (".onnx", ".pt2") or path.is_dir():
         return CheckpointSource(Files(source, subfolder), None if adapter is None else Files(adapter))
     if subfolder or adapter:

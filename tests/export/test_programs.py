@@ -193,3 +193,9 @@ def test_a_file_exports_with_one_command_and_a_failure_is_one_line(tmp_path):
     )
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
     assert "cannot export b.pt2" in failed.stderr
+
+
+def test_a_torchscript_file_is_not_opened_and_the_message_says_what_to_do(tmp_path):
+    (tmp_path / "head.pt").write_bytes(b"PK")
+    with pytest.raises(ValueError, match=r"torch\.jit\.load"):
+        open_source(str(tmp_path / "head.pt"))

@@ -19,7 +19,9 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="FFNSERVE_", env_ignore_empty=True, frozen=True)
 
     sources: Annotated[list[str], NoDecode] = Field(
-        [], description="repositories, models, checkpoint folders or Hub ids (default: the built-in examples)"
+        [],
+        description="repositories, models, checkpoints or adapters (folders or Hub ids), and .onnx or .pt2 files "
+        "(default: the built-in examples)",
     )
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 takes a free one")
