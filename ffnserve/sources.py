@@ -6,6 +6,7 @@ Exporting needs torch, which the server must never load, so a child process does
 import fcntl
 import hashlib
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -16,14 +17,18 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from ffnserve_server.core.repository import model_folders
+from ffnserve_server.core.entries import model_folders
 from ffnserve_server.core.settings import Settings
 from ffnserve_server.errors import LoadError
 from ffnserve_server.format.manifest import FORMAT_VERSION, MANIFEST
+from ffnserve_server.format.selection import NoChosenLayerError, available_layers, describe_layers
 
 from .extras import require
 from .terminal import show_warnings_plainly
 
+log = logging.getLogger("ffnserve")
+
+_NO_CHOSEN_LAYER = 3  # This is an exit status of the child.
 _EXAMPLES = ("facts", "gmlp", "transformer-base")
 # A folder with one of these is a checkpoint, and not a repository that is still empty.
 _SIGNS = (
@@ -34,13 +39,28 @@ _SIGNS = (
 
 def resolve(settings: Settings) -> list[Path]:
     if settings.sources:
-        return [_resolve(source, settings) for source in settings.sources]
+        return _resolve_each(settings)
     folder = _cache("examples", version("ffnserve"))
     if not all((folder / name / MANIFEST).exists() for name in _EXAMPLES):
         require("making the built-in examples", "export")
         print("Exporting the built-in examples, which is done only once", file=sys.stderr, flush=True)
         _in_child("examples", str(folder))
     return [folder]
+
+
+def _resolve_each(settings: Settings) -> list[Path]:
+    """A checkpoint that has none of the chosen layers is left out, as such a model in a repository is."""
+    folders, left_out = [], []
+    for source in settings.sources:
+        try:
+            folders.append(_resolve(source, settings))
+        except NoChosenLayerError as error:
+            left_out.append(f"{source}: {error}")
+    if not folders:
+        raise LoadError("; ".join(left_out))
+    for reason in left_out:
+        log.info("left out by --layers: %s", reason)
+    return folders
 
 
 def _resolve(source: str, settings: Settings) -> Path:
@@ -75,7 +95,9 @@ def _in_child(*arguments: str) -> Path:
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
         assert child.stdout is not None
         lines = child.stdout.read().splitlines()
-        if child.wait():
+        if child.wait() == _NO_CHOSEN_LAYER:
+            raise NoChosenLayerError(lines[-1])
+        if child.returncode:
             raise LoadError(lines[-1] if lines else f"exporting ended with status {child.returncode}")
     return Path(lines[-1])
 
@@ -96,7 +118,8 @@ def _export(job: str, source: str, layers: str = "", precision: str = "") -> Pat
         if job == "examples":
             export_examples(folder)
         elif not (folder / MANIFEST).exists():
-            opened.export(folder, layers or None, precision)  # type: ignore[arg-type]
+            chosen = describe_layers(available_layers(opened.layers(), layers)) if layers else None
+            opened.export(folder, chosen, precision)  # type: ignore[arg-type]
     return folder
 
 
@@ -109,4 +132,4 @@ if __name__ == "__main__":
         sys.exit(130)
     except (ValueError, OSError) as error:
         print(" ".join(str(error).split()))
-        sys.exit(1)
+        sys.exit(_NO_CHOSEN_LAYER if isinstance(error, NoChosenLayerError) else 1)

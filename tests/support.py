@@ -217,6 +217,17 @@ def served(*arguments, command=(FFNSERVE, "serve", "--port", "0"), env=None, cwd
             reader.join()
 
 
+def is_live_worker(process):
+    try:
+        return "spawn_main" in " ".join(process.cmdline())
+    except psutil.NoSuchProcess:  # or a zombie
+        return False
+
+
+def workers(server):
+    return list(filter(is_live_worker, psutil.Process(server.process.pid).children()))
+
+
 def command(*arguments, env=None, **options):
     return subprocess.run(
         [FFNSERVE, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), **options

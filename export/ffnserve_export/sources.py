@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from ffnserve_models.files import Files
-from ffnserve_models.readers import revision_of
+from ffnserve_models.readers import reader_for, revision_of
 from ffnserve_models.sentence_heads import warn_of_head
 from ffnserve_server.format.manifest import Manifest
 from ffnserve_server.format.selection import select_layers
@@ -27,6 +27,10 @@ class CheckpointSource:
         with explained(self._files.label):
             return revision_of(self._files)
 
+    def layers(self) -> list[str]:
+        with explained(self._files.label):
+            return list(reader_for(self._files, self._adapter).layers)
+
     def export(
         self, path: Path, layers: str | None, precision: Precision, force: bool = False, vocab: bool = False
     ) -> Manifest:
@@ -46,13 +50,16 @@ class FileSource:
         with explained(self._path.name, always=True):
             return self._digests()
 
+    def layers(self) -> list[str]:
+        return ["0"]
+
     def export(
         self, path: Path, layers: str | None, precision: Precision, force: bool = False, vocab: bool = False
     ) -> Manifest:
         with explained(self._path.name, always=True):
             if vocab:
                 raise ExportError("--vocab is only for the checkpoints of language models")
-            select_layers(["0"], layers)
+            select_layers(self.layers(), layers)
             return export_plans(self._plans, path, self._path.name, precision, force, source_digests=self._digests())
 
     def _plans(self) -> list[Plan]:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ffnserve_server.core.repository import model_folders
+from ffnserve_server.core.entries import model_folders, scan
 from ffnserve_server.errors import LoadError, quoted
 from ffnserve_server.format.manifest import MANIFEST, read_manifest
-from ffnserve_server.format.selection import select_layers
+from ffnserve_server.format.selection import available_layers
 
 
 @dataclass
@@ -24,23 +24,26 @@ class Plan:
 
 
 def divide(source: Path, count: int, selection: str | None = None) -> Plan:
-    folders = model_folders(source)
-    if not folders:
+    if not model_folders(source):
         raise LoadError(f"{source} is no exported model or repository: it has no {MANIFEST}; see ffnserve export")
+    entries = scan(source)
+    targets = {entry.path: entry.version.folder if entry.version else entry.path for entry in entries}
     plan = Plan([Shard() for _ in range(count)], {}, {})
     layers, sizes, failures = dict[Path, list[str]](), dict[tuple[Path, tuple[str, ...]], int](), dict[Path, str]()
-    for folder in folders:
-        target = folder.resolve()
+    for entry in entries:
+        target = targets[entry.path]
         try:
+            if entry.problem:
+                raise LoadError(entry.problem)
             manifest = read_manifest(target)
-            layers[target] = names = select_layers([layer.name for layer in manifest.layers], selection)
+            layers[target] = names = available_layers([layer.name for layer in manifest.layers], selection)
             specs = [layer for layer in manifest.layers if layer.name in names]
             for group in [specs] if manifest.kind == "sequence" else [[spec] for spec in specs]:
                 size = sum((target / name).stat().st_size for name in manifest.files(group))
                 sizes[target, tuple(spec.name for spec in group)] = size
-            plan.fingerprints[folder.name] = manifest.fingerprint
+            plan.fingerprints[entry.name] = manifest.fingerprint
         except (LoadError, OSError) as error:
-            failures[target] = f"{quoted(folder.name)}: {error}"
+            failures[target] = f"{quoted(entry.name)}: {error}"
     sizes = {key: size for key, size in sizes.items() if key[0] not in failures}
     if len(sizes) < count:
         problem = f"--shards is {count}, but there are only {len(sizes)} layers or whole gMLP stacks to divide"
@@ -51,10 +54,10 @@ def divide(source: Path, count: int, selection: str | None = None) -> Plan:
         plan.shards[number].size += size
         plan.shards[number].layers.setdefault(target, []).extend(group_names)
         owner |= {(target, name): number for name in group_names}
-    for folder in folders:
-        target = folder.resolve()
-        plan.owners[folder.name] = {} if target in failures else {name: owner[target, name] for name in layers[target]}
+    for entry in entries:
+        target = targets[entry.path]
+        plan.owners[entry.name] = {} if target in failures else {name: owner[target, name] for name in layers[target]}
         # The first shard tries a broken model too, and so reports it as one server would.
-        for number in {*plan.owners[folder.name].values()} or {0}:
-            plan.shards[number].folders.append(folder)
+        for number in {*plan.owners[entry.name].values()} or {0}:
+            plan.shards[number].folders.append(entry.path)
     return plan

@@ -1,21 +1,8 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
-
 from ffnserve_server.core.settings import Settings
-from tests.support import command, computed, row_error, rows, served, until
-
-
-def is_live_worker(process):
-    try:
-        return "spawn_main" in " ".join(process.cmdline())
-    except psutil.NoSuchProcess:  # or a zombie
-        return False
-
-
-def workers(server):
-    return list(filter(is_live_worker, psutil.Process(server.process.pid).children()))
+from tests.support import command, computed, is_live_worker, row_error, rows, served, until, workers
 
 
 def test_totals_are_shared_out_and_each_device_gets_a_worker():

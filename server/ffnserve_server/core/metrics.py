@@ -64,7 +64,7 @@ class Histogram:
 class Metrics:
     def __init__(self, earlier: Sequence[Sample]) -> None:
         """`earlier` is what the worker that this one replaces had counted."""
-        self._earlier = [sample for sample in earlier if FAMILIES[sample[0]][0] != "gauge"]
+        self._earlier = without_gauges(earlier)
         self.requests = defaultdict[tuple[str, str], int](int)  # by model, if it is a loaded one, and outcome
         self.tokens = defaultdict[str, int](int)
         self._expert_tokens = defaultdict[tuple[str, str], Counter[int]](Counter)  # by model and layer, then expert
@@ -97,6 +97,11 @@ class Metrics:
                 yield "expert_tokens", "_total", {"model": model, "layer": layer, "expert": str(expert)}, count
         for family in ("batch_tokens", "queue_seconds", "compute_seconds"):
             yield from getattr(self, family).samples(family)
+
+
+def without_gauges(samples: Iterable[Sample]) -> list[Sample]:
+    """What still holds when the worker that gave these has died."""
+    return [sample for sample in samples if FAMILIES[sample[0]][0] != "gauge"]
 
 
 def add_up(samples: Iterable[Sample]) -> list[Sample]:

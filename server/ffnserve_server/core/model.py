@@ -10,7 +10,7 @@ from ..engine import Device, LoadedLayer, NeuronUse, Program, SessionChain
 from ..engine.heap import release_compiler_pages
 from ..errors import LoadError, RequestError, layer_required, quoted, unknown_layer
 from ..format.manifest import Part, read_manifest
-from ..format.selection import describe_layers, select_layers
+from ..format.selection import available_layers, describe_layers
 from ..format.weight_formats import FORMATS, TF32_TOLERANCE
 from .plan import Plan, check_fingerprint
 from .request import Request
@@ -23,7 +23,7 @@ class Model:
     def __init__(self, folder: Path, device: Device, selection: str | None = None) -> None:
         self.manifest = manifest = read_manifest(folder)
         self.folder, self.device = folder, device
-        chosen = select_layers([layer.name for layer in manifest.layers], selection)
+        chosen = available_layers([layer.name for layer in manifest.layers], selection)
         specs = [layer for layer in manifest.layers if layer.name in chosen]
         if manifest.format_version == 1 and manifest.precision == "bf16" and device.name == "cpu":
             raise LoadError("cpu cannot run bf16 of format 1; serve it on CUDA, or export it again")

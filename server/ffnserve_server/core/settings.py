@@ -8,6 +8,7 @@ from pydantic import Field, FilePath, PositiveInt, SecretStr, field_validator, m
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from ..engine import Engine, available_threads
+from ..format.selection import parse_selection
 from ..format.weight_formats import FORMATS, Precision
 
 log = logging.getLogger("ffnserve")
@@ -28,7 +29,7 @@ class Settings(BaseSettings):
     device: str = Field(
         "auto", pattern=r"^(auto|cpu|cuda|cuda:\d+(,\d+)*)$", description="auto, cpu, cuda, or cuda:N[,N...]"
     )
-    layers: str | None = Field(None, description="serve only these layers, such as 0,3-5")
+    layers: str | None = Field(None, description="of each model, serve only these layers, such as 0,3-5")
     precision: Precision = Field("fp32", description=f"for sources that need exporting: {', '.join(FORMATS)}")
     engine: Engine = Field("auto", description="auto runs FFNs on our own CPU kernels; onnxruntime runs their graphs")
     tf32: bool = Field(False, description="let CUDA multiply fp32 in TF32, which is faster and keeps three digits")
@@ -65,6 +66,13 @@ class Settings(BaseSettings):
     def _ignore_service_link(cls, value: object) -> object:
         # Kubernetes sets FFNSERVE_PORT=tcp://... in every pod beside a Service named ffnserve.
         return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
+
+    @field_validator("layers")
+    @classmethod
+    def _is_selection(cls, value: str | None) -> str | None:
+        if value is not None:
+            parse_selection(value)
+        return value
 
     @field_validator("api_key", mode="before")
     @classmethod

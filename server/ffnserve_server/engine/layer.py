@@ -112,6 +112,7 @@ class LoadedLayer:
         """The last neuron that two rows use is set far above the rest, and must be read as the largest."""
         d_hidden, mixture, value = self.spec.d_hidden or 0, self.spec.mixture, -(2.0**15)
         program, x = self.neuron_programs[NeuronUse("mlp", edits=True, reads=True)], np.zeros((2, self.spec.d_in), "f4")
+        failure = f"layer {self.spec.name} does not read back an edit to one of its {d_hidden} neurons"
         try:
             ends = np.full(2, d_hidden)
             if mixture:  # This checks the router's own program too, since only a chosen expert takes an edit.
@@ -119,11 +120,10 @@ class LoadedLayer:
                 ends = (choices[:, 0, 0].astype(np.int64) + 1) * mixture.d_ff
             edits = {"places": ends - 1 + [0, d_hidden], "values": np.full(2, value, np.float32)}
             found = program.run(x, chosen=np.full((2, 1), -1), **edits)[:, 0].tolist()
-            is_right = found == [[end - 1, value] for end in ends]
-        except Exception:  # onnxruntime's exceptions share no other base.
-            is_right = False
-        if not is_right:
-            raise LoadError(f"layer {self.spec.name} does not read back an edit to one of its {d_hidden} neurons")
+        except Exception as error:  # onnxruntime's exceptions share no other base.
+            raise LoadError(failure) from error
+        if found != [[end - 1, value] for end in ends]:
+            raise LoadError(failure)
 
 
 def _implement(device: Device, folder: Path, spec: Layer, kind: Kind) -> Implementation:

@@ -1,6 +1,7 @@
 """The model folder's format. Every released version of it must keep opening: see docs/format.md."""
 
 import json
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
@@ -16,6 +17,7 @@ from .weight_formats import FORMATS, Precision, Storage
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+_MAX_MANIFEST_BYTES = 64 << 20
 # Graph nodes whose names start so only work out shapes, and may stay on the CPU.
 SHAPE_NODE = "shape/"
 
@@ -147,7 +149,12 @@ def read_expert(folder: Path, layer: Layer, expert: int) -> dict[str, Array]:
 
 def read_manifest(folder: Path) -> Manifest:
     try:
+        status = (folder / MANIFEST).stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_MANIFEST_BYTES:  # A pipe would never end.
+            raise ValueError(f"it is not a regular file of at most {_MAX_MANIFEST_BYTES} bytes")
         fields = json.loads((folder / MANIFEST).read_bytes())
+        # Python reads NaN and half of a surrogate pair, but no listing could hold them.
+        json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
         if fields["format_version"] <= FORMAT_VERSION:
             return Manifest.model_validate(fields)
     except ValidationError as error:

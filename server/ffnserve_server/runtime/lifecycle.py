@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import TypeVar
 
 from ..core.model import Model
@@ -14,6 +16,7 @@ from ..core.service import Service
 from ..core.settings import Settings
 from ..engine import available_threads, open_device
 from ..errors import LoadError
+from .worker_status import WorkerStatus
 
 log = logging.getLogger("ffnserve")
 T = TypeVar("T")
@@ -24,32 +27,94 @@ Resolver = Callable[[Settings], Sequence[Path]]
 
 
 async def load(
-    service: Service, resolve: Resolver, on_death: Callable[[str], None], selections: Mapping[Path, str] = {}
+    service: Service,
+    resolve: Resolver,
+    on_death: Callable[[str], None],
+    selections: Mapping[Path, str] = {},
+    *,
+    patience: float = 0,
+    status: WorkerStatus | None = None,
 ) -> None:
-    """Opens the device and the models. In a shard, `selections` has each model folder's own choice of layers."""
+    """Opens the device and the models. In a shard, `selections` has each model folder's own choice of layers.
+
+    If nothing loads for lack of memory or descriptors, it is tried again for `patience` seconds.
+    A worker that has siblings has a `status`, and serves what they serve or nothing.
+    """
     settings = service.settings
     threads = settings.threads or available_threads()
     device = await _in_background(
         lambda: open_device(settings.device, threads, settings.tf32, settings.max_device_bytes, settings.engine)
     )
-    sources = await _in_background(lambda: resolve(settings))
-    repository = Repository(sources, lambda folder: Model(folder, device, selections.get(folder, settings.layers)))
-    await _in_background(repository.refresh)
-    if not repository.models and not settings.watch:
-        reasons = [f"{name}: {reason}" for name, reason in repository.failures.items()]
-        raise LoadError("; ".join(reasons) or f"there is no model in {', '.join(map(str, sources))}")
+
+    def load_model(folder: Path) -> Model:
+        return Model(folder, device, selections.get(folder, settings.layers))
+
+    async def load_afresh() -> Repository:
+        repository = Repository(await _in_background(lambda: resolve(settings)), load_model)
+        await _in_background(repository.refresh)
+        if not settings.watch:
+            await _wait_for_a_model(repository, patience)
+        return repository
+
+    repository = await (_join(status, settings.watch, load_afresh, load_model) if status else load_afresh())
     service.open(device, repository, on_death)
 
 
-async def watch(service: Service) -> None:
-    """Follows the repository until it is cancelled."""
+async def _wait_for_a_model(repository: Repository, patience: float) -> None:
+    give_up = monotonic() + patience
+    while not repository.models:
+        if not repository.will_retry() or monotonic() >= give_up:
+            reasons = [f"{name}: {reason}" for name, reason in (repository.failures | repository.skipped).items()]
+            raise LoadError("; ".join(reasons) or f"there is no model in {', '.join(map(str, repository.sources))}")
+        await asyncio.sleep(WATCH_SECONDS)
+        await _in_background(repository.retry)
+
+
+async def _join(
+    status: WorkerStatus,
+    watching: bool,
+    load_afresh: Callable[[], Awaitable[Repository]],
+    load_model: Callable[[Path], Model],
+) -> Repository:
+    """Gives a repository that agrees with the other workers', once there is one."""
+    repository, followed, reported = None, None, None
     while True:
+        sibling = next(iter(status.line_ups()), None)
+        if sibling is None:
+            repository = await load_afresh()
+        else:
+            if repository is None or repository.sources != sibling.sources:
+                repository = Repository(sibling.sources, load_model)
+            if sibling != followed or not watching:
+                await _in_background(partial(repository.follow, sibling))
+            if watching:
+                await _in_background(repository.refresh)
+        followed, difference = sibling, status.join(repository.line_up(), watching)
+        if difference is None:
+            return repository
+        if sibling is None:
+            continue  # Another worker has joined meanwhile, and is the one to follow.
+        if not status.all_loaded() and not repository.will_retry():
+            raise LoadError(f"the models changed while the workers were starting: {difference}")
+        if difference != reported:
+            log.error("worker %d takes no request while it differs from the others: %s", status.slot, difference)
+        reported = difference
+        await asyncio.sleep(WATCH_SECONDS)
+
+
+async def maintain(service: Service, status: WorkerStatus | None = None) -> None:
+    """Under --watch, follows the repository until it is cancelled. Otherwise it only retries loads that may succeed."""
+    repository, watching = service.repository, service.settings.watch
+    while watching or repository.will_retry():
         await asyncio.sleep(WATCH_SECONDS)
         try:
-            await _in_background(service.repository.refresh)
-        except OSError as error:
-            log.warning("cannot read the repository, so the models stay as they are: %s", error)
-        service.metrics.keep_only(service.repository.models)
+            await _in_background(repository.refresh if watching else repository.retry)
+        except Exception as error:  # The process may be short of memory or threads, and the next round may not be.
+            log.warning("cannot read the repository, so the models stay as they are: %r", error)
+            continue
+        service.metrics.keep_only(repository.models)
+        if status:
+            status.publish_line_up(repository.line_up())
 
 
 async def drain(service: Service) -> None:

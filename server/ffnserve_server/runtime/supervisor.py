@@ -56,7 +56,10 @@ class Supervisor:
                 ready = True
                 log.info("ready")
             for slot, (process, started) in self._workers.items():
-                if process.is_alive() or (ready and time.monotonic() < started + _RESTART_SECONDS) or self._stopping:
+                if process.is_alive() or self._stopping:
+                    continue
+                status.retire(slot)
+                if ready and time.monotonic() < started + _RESTART_SECONDS:
                     continue
                 reason = f"it ended with status {process.exitcode}" if self._failures.empty() else self._failures.get()
                 if not ready:

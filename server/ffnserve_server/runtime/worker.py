@@ -15,7 +15,7 @@ from ..core.settings import Settings
 from ..errors import LoadError
 from ..transports.http.listener import HttpListener
 from .allocator import tune_for_serving
-from .lifecycle import Resolver, drain, load, watch
+from .lifecycle import Resolver, drain, load, maintain
 from .worker_status import WorkerStatus
 
 log = logging.getLogger("ffnserve")
@@ -24,6 +24,8 @@ _POLL_SECONDS = 0.05
 _HOUSEKEEPING_SECONDS = 0.25
 # When the server stops, every request has its result within --timeout. A slow reader then gets this much longer.
 LAST_REPLY_SECONDS = 30
+# A server that can load nothing for lack of memory or descriptors tries for this long before it exits.
+FIRST_LOAD_SECONDS = 20
 
 
 class Worker:
@@ -75,15 +77,14 @@ class Worker:
 
     async def _load(self) -> None:
         try:
-            await load(self.service, self._resolve, self._die)
+            await load(self.service, self._resolve, self._die, patience=FIRST_LOAD_SECONDS, status=self._status)
         except Exception as error:
             self.failure, self.stopping = error, True
             return
         tune_for_serving()
         if not self._status:
             log.info("ready")
-        if self.service.settings.watch:
-            await watch(self.service)
+        await maintain(self.service, self._status)
 
     async def _keep_house(self) -> None:
         supervisor = multiprocessing.parent_process()
