@@ -138,6 +138,25 @@ def _transform(parser: _Parser, arguments: list[str]) -> None:
     transform_file(patient, info, options.input, options.out, options.layer, options.part, options.column)
 
 
+def _promote(parser: _Parser, arguments: list[str]) -> None:
+    """check a version, and point a name at it; rolling back is the same command"""
+    parser.add_argument("version", type=_path, metavar="REPO/VERSION", help="an exported model in a repository")
+    parser.add_argument("--as", required=True, dest="name", metavar="NAME", help="the name that callers use")
+    parser.add_argument("--url", help="wait until this server, which runs with --watch, serves it")
+    parser.add_argument("--api-key", metavar="KEY", help="default: FFNSERVE_API_KEY")
+    parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="how long to wait (default: 300)")
+    options = parser.parse_args(arguments)
+    if not options.timeout > 0:
+        parser.error("--timeout must be more than 0")
+    require("checking a version", "cpu")
+    from .rollout.promotion import promote
+    from .transports.http import HttpTransport
+
+    key = options.api_key or os.environ.get("FFNSERVE_API_KEY")
+    server = None if options.url is None else HttpTransport(options.url, key, timeout=30)
+    promote(options.version, options.name, server, options.timeout)
+
+
 def _capture(parser: _Parser, arguments: list[str]) -> None:
     """turn text into a layer's real input, and print its tokens"""
     parser.add_argument("source", metavar="SOURCE", help="a Hugging Face id, ID@REVISION, or a checkpoint folder")
@@ -168,6 +187,7 @@ def _path(text: str) -> Path:
 _COMMANDS: dict[str, Callable[[_Parser, list[str]], None]] = {
     "serve": _serve,
     "export": _export,
+    "promote": _promote,
     "transform": _transform,
     "capture": _capture,
     "cluster": _cluster,

@@ -81,7 +81,8 @@ class Front:
             return first._replace(chunks=[orjson.dumps(self._joined(parts)[0])])
         failed = {failure["name"]: failure for part in parts for failure in part["failed"]}
         models = self._joined(model for part in parts for model in part["models"])
-        return first._replace(chunks=[orjson.dumps({"models": models, "failed": list(failed.values())})])
+        listing = {"models": models, "failed": list(failed.values()), "watching": False}
+        return first._replace(chunks=[orjson.dumps(listing)])
 
     async def _ask_all(self, shards: Iterable[int], head: Head, seconds: float, late: Exception) -> list[Reply]:
         """Refusals come first."""

@@ -43,8 +43,13 @@ class HttpTransport:
         self._connections.close()
 
     def models(self) -> list[Info]:
-        listing = self._get("/v1/models", lambda found: all(map(_is_description, found["models"])))
-        return list(listing["models"])
+        return list(self.listing()["models"])
+
+    def listing(self) -> Info:
+        return self._get("/v1/models", lambda found: all(map(_is_description, found["models"])))
+
+    def metrics(self) -> str:
+        return b"".join(self._fetch("/metrics").chunks).decode()
 
     def describe(self, model: str, layer: str | None) -> Info:
         return self._get(_path(model, layer), _is_description)
@@ -90,8 +95,11 @@ class HttpTransport:
         self._decode(self._post(target, rows, _MAX_JSON_BYTES), fill)
 
     def _get(self, path: str, is_right: Callable[[Any], bool]) -> Info:
+        return self._decode(self._fetch(path), is_right)
+
+    def _fetch(self, path: str) -> Reply:
         head = b"GET %b%b HTTP/1.1\r\n%b\r\n" % (self._root, path.encode(), self._headers)
-        return self._decode(self._request((head,), _MAX_JSON_BYTES), is_right)
+        return self._request((head,), _MAX_JSON_BYTES)
 
     def _post(self, target: str, rows: Array, most_bytes: int) -> Reply:
         head = b"POST %b%b HTTP/1.1\r\n%bContent-Type: %b\r\nContent-Length: %d\r\n\r\n" % (

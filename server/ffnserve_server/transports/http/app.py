@@ -61,6 +61,7 @@ async def list_models(service: Current) -> ModelList:
     return ModelList(
         models=[ModelInfo.of(name, model, service) for name, model in service.repository.models.items()],
         failed=[Failure(name=name, error=reason) for name, reason in service.repository.failures.items()],
+        watching=service.settings.watch,
     )
 
 

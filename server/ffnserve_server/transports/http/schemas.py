@@ -91,6 +91,7 @@ class Failure(BaseModel):
 class ModelList(BaseModel):
     models: list[ModelInfo]
     failed: list[Failure] = Field(description="Models, or updates of them, that did not load")
+    watching: bool = Field(description="Whether the server follows changes to its repository, as --watch makes it")
 
 
 class Token(BaseModel):
