@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from ...core.service import Service
 from ...errors import RequestError, quoted
 from ...protocols import native
+from ...protocols.descriptions import Error, ModelInfo, ModelList
 from ...protocols.messages import header_pairs
 from ...protocols.open_inference import OpenInferenceCall
 from ...protocols.options import ExpertOptions, NeuronOptions, Options
@@ -19,7 +20,6 @@ from .asgi import as_responder
 from .dependencies import NO_OPTIONS, Current
 from .gateway import Gateway, InferenceRoute
 from .openapi import CHOICES, FIRING, TENSOR, V2, V2_REPLY, document, operation, v1_example, v2_example
-from .schemas import Error, Failure, ModelInfo, ModelList
 
 _V2_OPERATION = operation("Infer by the Open Inference Protocol", None, V2, V2_REPLY)
 INFERENCE_ROUTES = [
@@ -57,12 +57,7 @@ v1 = APIRouter(prefix="/v1", tags=["models"], dependencies=[NO_OPTIONS])
 
 @v1.get("/models")
 async def list_models(service: Current) -> ModelList:
-    service.check_ready()
-    return ModelList(
-        models=[ModelInfo.of(name, model, service) for name, model in service.repository.models.items()],
-        failed=[Failure(name=name, error=reason) for name, reason in service.repository.failures.items()],
-        watching=service.settings.watch,
-    )
+    return ModelList.of(service)
 
 
 @v1.get("/models/{model}")

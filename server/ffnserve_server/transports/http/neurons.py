@@ -6,8 +6,8 @@ import orjson
 from fastapi import APIRouter, Response
 
 from ...errors import RequestError, quoted
+from ...protocols.descriptions import Neuron, Spatial
 from .dependencies import NO_OPTIONS, Current
-from .schemas import Neuron, Spatial
 
 router = APIRouter()
 _LAYER = "/v1/models/{model}/layers/{layer}"
@@ -15,11 +15,7 @@ _LAYER = "/v1/models/{model}/layers/{layer}"
 
 @router.get(f"{_LAYER}/neurons/{{index}}", tags=["inside"], dependencies=[NO_OPTIONS])
 async def describe_neuron(model: str, layer: str, index: int, service: Current) -> Neuron:
-    found = service.model(model)
-    loaded = found.hidden_layer(model, layer)
-    if not 0 <= index < (count := loaded.spec.d_hidden or 0):
-        raise RequestError("unknown_neuron", f"there is no neuron {quoted(index)}; this layer has 0 to {count - 1}")
-    return Neuron(**await asyncio.to_thread(found.exhibits.neuron, loaded, index))
+    return await asyncio.to_thread(Neuron.of, model, service.model(model), layer, index)
 
 
 @router.get(f"{_LAYER}/spatial", tags=["inside"], dependencies=[NO_OPTIONS], response_model=Spatial)

@@ -1,15 +1,16 @@
-"""What the model routes say."""
+"""What the server says of its models, whichever transport is asked."""
 
 from collections.abc import Sequence
 from typing import Self
 
 from pydantic import BaseModel, Field
 
-from ...core.model import Model
-from ...core.service import Service
-from ...engine import LoadedLayer
-from ...format.manifest import Kind, MeasuredError, Part
-from ...format.weight_formats import Precision, Storage
+from ..core.model import Model
+from ..core.service import Service
+from ..engine import LoadedLayer
+from ..errors import RequestError, quoted
+from ..format.manifest import Kind, MeasuredError, Part
+from ..format.weight_formats import Precision, Storage
 
 
 class Error(BaseModel):
@@ -93,6 +94,15 @@ class ModelList(BaseModel):
     failed: list[Failure] = Field(description="Models, or updates of them, that did not load")
     watching: bool = Field(description="Whether the server follows changes to its repository, as --watch makes it")
 
+    @classmethod
+    def of(cls, service: Service) -> Self:
+        service.check_ready()
+        return cls(
+            models=[ModelInfo.of(name, model, service) for name, model in service.repository.models.items()],
+            failed=[Failure(name=name, error=reason) for name, reason in service.repository.failures.items()],
+            watching=service.settings.watch,
+        )
+
 
 class Token(BaseModel):
     token: str
@@ -110,6 +120,14 @@ class Neuron(BaseModel):
     gate_bias: float | None = None
     writes: list[float] = Field(description="Its column of the down projection")
     tokens: list[Token] | None = Field(None, description="Those that it promotes most, if exported with --vocab")
+
+    @classmethod
+    def of(cls, name: str, model: Model, layer: str, index: int) -> Self:
+        """It may read files, so it must not be called on the event loop."""
+        loaded = model.hidden_layer(name, layer)
+        if not 0 <= index < (count := loaded.spec.d_hidden or 0):
+            raise RequestError("unknown_neuron", f"there is no neuron {quoted(index)}; this layer has 0 to {count - 1}")
+        return cls(**model.exhibits.neuron(loaded, index))
 
 
 class Spatial(BaseModel):
