@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ffnserve_server.core.settings import Settings
 
 S = TypeVar("S", bound="Settings")
+_METAVARS = {"uds": "PATH", "otlp_endpoint": "URL"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,7 +27,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _serve(parser: _Parser, arguments: list[str]) -> None:
-    """serve models over HTTP"""
+    """serve models over HTTP, gRPC and a same-host socket"""
     require("serving", "cpu")
     # NumPy's own pool would add a thread for each of the host's cores. It reads this when it is imported.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -36,7 +37,12 @@ def _serve(parser: _Parser, arguments: list[str]) -> None:
     from .sources import resolve
 
     parser.epilog = "Each setting is also a variable: FFNSERVE_SOURCES (with commas), FFNSERVE_PORT and so on."
-    serve(_parse_settings(Settings, parser, arguments), resolve)
+    settings = _parse_settings(Settings, parser, arguments)
+    if settings.grpc_port is not None:
+        require("--grpc-port", "grpc")
+    if settings.otlp_endpoint:
+        require("--otlp-endpoint", "otlp")
+    serve(settings, resolve)
 
 
 def _cluster(parser: _Parser, arguments: list[str]) -> None:
@@ -71,7 +77,7 @@ def _parse_settings(kind: type[S], parser: _Parser, arguments: list[str], withou
         elif field.annotation is bool:
             parser.add_argument(_flag(name), action="store_true", help=text)
         else:
-            parser.add_argument(_flag(name), metavar=name.rpartition("_")[2].upper(), help=text)
+            parser.add_argument(_flag(name), metavar=_METAVARS.get(name) or name.rpartition("_")[2].upper(), help=text)
     parsed = vars(parser.parse_intermixed_args(arguments))
     given = {name: value for name, value in parsed.items() if value or value == ""}
     try:

@@ -23,6 +23,7 @@ from ffnserve_server.core.dispatcher import Dispatcher
 from ffnserve_server.core.settings import Settings
 from ffnserve_server.engine import SessionChain
 from ffnserve_server.engine.kernels.program import KernelProgram
+from ffnserve_server.runtime.sockets import open_sockets
 from ffnserve_server.runtime.worker import Worker
 
 ROOT = Path(__file__).parent.parent
@@ -180,12 +181,14 @@ class Address:
 @contextmanager
 def hosted(*sources, ready=True, resolve=None, **settings):
     """A server on a thread of this process, so that a test can see its state."""
-    worker = Worker(Settings(**{"device": "cpu", "threads": 1} | settings), resolve or (lambda _: sources))
-    service = worker.service
-    with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
-        server = Address(listener.getsockname()[1])
-        server.service, server.worker = service, worker
-        thread = threading.Thread(target=worker.run, args=(listener,))
+    chosen = Settings(**{"device": "cpu", "threads": 1, "port": 0} | settings)
+    with open_sockets(chosen) as sockets:
+        worker = Worker(chosen, resolve or (lambda _: sources), sockets)
+        server = Address(sockets.http.getsockname()[1])
+        server.service = service = worker.service
+        server.worker, server.grpc = worker, sockets.grpc_address
+        server.metrics = sockets.metrics and Address(sockets.metrics.getsockname()[1])
+        thread = threading.Thread(target=worker.run)
         thread.start()
         try:
             until(lambda: not ready or service.state == "ready" or not thread.is_alive())

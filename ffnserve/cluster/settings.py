@@ -6,11 +6,11 @@ from typing import Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from ffnserve_server.core.settings import Settings
+from ffnserve_server.core.settings import PROCESS_SETTINGS, Settings
 
 from .shards import Plan, divide
 
-NOT_ON_RAY = {"sources", "precision", "workers", "watch", "ssl_certfile", "ssl_keyfile", "root_path", "log_format"}
+NOT_ON_RAY = {"sources", "precision", "watch", *PROCESS_SETTINGS}
 
 
 class ClusterSettings(Settings):

@@ -8,7 +8,7 @@ from pathlib import Path
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
-from ffnserve_server.core.metrics import FAMILIES
+from ffnserve_server.core.metrics import FAMILIES, full_name
 from ffnserve_server.core.settings import Settings
 from tests.support import RAW, ROOT, command, hosted, rows, served, until
 
@@ -96,7 +96,7 @@ def test_metrics_add_up_over_workers_and_strangers_make_no_labels(repository, po
 def test_every_setting_and_metric_is_documented():
     page = (ROOT / "docs/operations.md").read_text()
     assert [name for name in Settings.model_fields if f"`--{name.replace('_', '-')}" not in page] == ["sources"]
-    assert not [name for name in FAMILIES if f"`ffnserve_{name}" not in page]
+    assert not [name for name in FAMILIES if f"`{full_name(name)}" not in page]
 
 
 def test_schemathesis_finds_no_fault(server, tmp_path):

@@ -1,33 +1,47 @@
 """One worker's counts, as plain numbers that cost a request almost nothing and that add up across workers."""
 
+import mmap
+import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from ..engine import Array
 
-# The names are public: operators' dashboards and alerts use them. Each is preceded by ffnserve_.
+# The names are public: operators' dashboards and alerts use them. See `full_name`.
 FAMILIES = {
     "requests": ("counter", "Inference requests, by outcome: ok, disconnected, or an error code"),
+    "request_seconds": ("histogram", "From the first byte of an admitted request to the last of its reply"),
     "tokens": ("counter", "Tokens computed for requests that succeeded"),
     "expert_tokens": ("counter", "Tokens that each expert of a mixture has computed, with --expert-metrics"),
     "batch_tokens": ("histogram", "Tokens in a batch"),
     "queue_seconds": ("histogram", "From a request being queued to its first batch"),
     "compute_seconds": ("histogram", "The time of a batch on the device"),
     "device_busy_seconds": ("counter", "Time spent running batches"),
+    "loop_busy_seconds": ("counter", "CPU time of the thread that reads, parses and answers requests"),
     "pending_bytes": ("gauge", "Bytes being received, queued or sent"),
     "pending_limit_bytes": ("gauge", "The worker's share of --max-pending-bytes"),
     "model_loaded": ("gauge", "Workers that serve this model with this fingerprint"),
     "model_failed": ("gauge", "Workers in which this model, or its update, failed to load"),
+    "process_cpu_seconds": ("counter", "CPU time of the worker's process, with all its threads"),
+    "process_resident_memory_bytes": ("gauge", "Resident memory of the worker's process"),
 }
 _SECONDS = [1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30]
+_REQUEST_SECONDS = [*_SECONDS, 60, 120, 300]
+_MEMORY_IN_PAGES = Path("/proc/self/statm")  # Only Linux has it.
 
 # The family, the suffix of this series' name, its labels, and its value.
 Sample = tuple[str, str, dict[str, str], float]
+
+
+def full_name(family: str) -> str:
+    """Those of the process have the names that Prometheus's own clients give them, which stock dashboards look for."""
+    return family if family.startswith("process_") else f"ffnserve_{family}"
 
 
 class OtherWorkers(Protocol):
@@ -54,11 +68,11 @@ class Histogram:
         self._counts[bisect_left(self._bounds, value)] += 1
         self.sum += value
 
-    def samples(self, family: str) -> Iterator[Sample]:
+    def samples(self, family: str, **labels: str) -> Iterator[Sample]:
         for bound, count in zip([*map(float, self._bounds), "+Inf"], accumulate(self._counts), strict=True):
-            yield family, "_bucket", {"le": str(bound)}, count
-        yield family, "_count", {}, sum(self._counts)
-        yield family, "_sum", {}, self.sum
+            yield family, "_bucket", labels | {"le": str(bound)}, count
+        yield family, "_count", labels, sum(self._counts)
+        yield family, "_sum", labels, self.sum
 
 
 class Metrics:
@@ -67,6 +81,7 @@ class Metrics:
         self._earlier = without_gauges(earlier)
         self.requests = defaultdict[tuple[str, str], int](int)  # by model, if it is a loaded one, and outcome
         self.tokens = defaultdict[str, int](int)
+        self.request_seconds = defaultdict[str, Histogram](lambda: Histogram(_REQUEST_SECONDS))
         self._expert_tokens = defaultdict[tuple[str, str], Counter[int]](Counter)  # by model and layer, then expert
         self.batch_tokens = Histogram([1 << power for power in range(15)])
         self.queue_seconds, self.compute_seconds = Histogram(_SECONDS), Histogram(_SECONDS)
@@ -82,6 +97,8 @@ class Metrics:
         kept = {"", *models}
         self.requests = defaultdict(int, {key: count for key, count in self.requests.items() if key[0] in kept})
         self.tokens = defaultdict(int, {model: count for model, count in self.tokens.items() if model in kept})
+        for model in self.request_seconds.keys() - kept:
+            del self.request_seconds[model]
         for key in [key for key in self._expert_tokens if key[0] not in kept]:
             del self._expert_tokens[key]
         self._earlier = [sample for sample in self._earlier if sample[2].get("model", "") in kept]
@@ -92,11 +109,24 @@ class Metrics:
             yield "requests", "_total", {"model": model, "outcome": outcome}, count
         for model, count in self.tokens.items():
             yield "tokens", "_total", {"model": model}, count
+        for model, histogram in self.request_seconds.items():
+            yield from histogram.samples("request_seconds", model=model)
         for (model, layer), counts in self._expert_tokens.items():
             for expert, count in sorted(counts.items()):
                 yield "expert_tokens", "_total", {"model": model, "layer": layer, "expert": str(expert)}, count
         for family in ("batch_tokens", "queue_seconds", "compute_seconds"):
             yield from getattr(self, family).samples(family)
+
+
+def process_samples(labels: dict[str, str]) -> Iterator[Sample]:
+    """Call it on the event loop's thread."""
+    yield "loop_busy_seconds", "_total", labels, time.thread_time()
+    yield "process_cpu_seconds", "_total", labels, time.process_time()
+    try:
+        resident_pages = int(_MEMORY_IN_PAGES.read_text().split()[1])
+    except OSError:  # The system has no such file, or the process can open no more.
+        return
+    yield "process_resident_memory_bytes", "", labels, resident_pages * mmap.PAGESIZE
 
 
 def without_gauges(samples: Iterable[Sample]) -> list[Sample]:

@@ -1,5 +1,6 @@
 """The one way in for every transport. It admits, validates, queues and counts."""
 
+import hmac
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -9,9 +10,10 @@ from ..engine import Array, Device
 from ..errors import RequestError, too_large, wrong_width
 from .batch import Job
 from .dispatcher import Dispatcher
-from .metrics import Metrics, OtherWorkers, Sample, add_up
+from .metrics import Metrics, OtherWorkers, Sample, add_up, process_samples
 from .model import Model
 from .plan import Plan
+from .records import Record
 from .repository import Repository
 from .request import FLOAT32, Lengths, Request, Result
 from .settings import Settings
@@ -36,6 +38,8 @@ class Service:
         self.device: Device | None = None
         self.metrics = Metrics(others.inherited_samples() if others else [])
         self.ledger = Ledger(settings.max_pending_bytes, self.metrics)
+        self.observers = self.ledger.observers  # A transport makes a record of each request only if there are any.
+        self.key = settings.api_key.get_secret_value().encode() if settings.api_key else b""
 
     def open(self, device: Device, repository: Repository, on_death: Callable[[str], None]) -> None:
         """Starts to serve the loaded models. `on_death` hears why, if the device can no longer compute."""
@@ -49,6 +53,16 @@ class Service:
     def close(self) -> None:
         if self.device:
             self._dispatcher.close()
+
+    def accepts(self, authorization: bytes) -> bool:
+        """Whether the value of a caller's Authorization header lets it in."""
+        scheme, _, token = authorization.partition(b" ")
+        return not self.key or (scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self.key))
+
+    def check_key(self, authorization: bytes) -> None:
+        if not self.accepts(authorization):
+            message = "the API key is missing or wrong; send the header Authorization: Bearer KEY"
+            raise RequestError("unauthorized", message)
 
     def check_ready(self) -> None:
         if self.state != "ready":
@@ -67,10 +81,13 @@ class Service:
         """`model_name` labels the request in the metrics. It is a loaded model's or empty, so that labels stay few."""
         return Ticket(self.ledger, request_id, model_name, self._timeout, on_done)
 
-    def refuse(self, request_id: bytes, model_name: str, error: Exception) -> RequestError:
+    def refuse(self, request_id: bytes, model_name: str, error: Exception, record: Record | None) -> RequestError:
         """Counts a request that was not admitted, and gives what to tell its caller."""
         refusal = explain(request_id, error)
         self.metrics.requests[model_name, refusal.code] += 1
+        if record:
+            record.model = model_name
+            self.ledger.report(record, refusal.code)
         return refusal
 
     def buffer(self, size: int) -> memoryview:
@@ -132,6 +149,12 @@ class Service:
             self.metrics.count_experts(plan.model_name, plan.layer_name, experts)
         queue_seconds = job.started - job.queued
         self.metrics.queue_seconds.observe(queue_seconds)
+        if record := ticket.record:
+            record.layer, record.queue_seconds, record.compute_seconds = (
+                plan.layer_name,
+                queue_seconds,
+                job.compute_seconds,
+            )
         output, neurons = job.output, None
         if plan.reading:
             output, neurons = yield from ticket.compute(output.nbytes, _values_and_indices, output)
@@ -152,6 +175,7 @@ class Service:
         worker = {"worker": str(self._others.slot if self._others else 0)}
         yield "pending_bytes", "", worker, self.ledger.held
         yield "pending_limit_bytes", "", worker, self.ledger.limit
+        yield from process_samples(worker)
         if self.device:
             yield "device_busy_seconds", "_total", worker | {"device": self.device.name}, self.metrics.busy_seconds
             for name, model in self.repository.models.items():

@@ -2,9 +2,10 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, FilePath, PositiveInt, SecretStr, field_validator, model_validator
+from pydantic import Field, FilePath, HttpUrl, PositiveInt, SecretStr, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from ..engine import Engine, available_threads
@@ -14,6 +15,13 @@ from ..format.weight_formats import FORMATS, Precision
 log = logging.getLogger("ffnserve")
 
 MIB = 1 << 20
+# These settings are for a process that `ffnserve serve` runs, and mean nothing where another program holds the service.
+PROCESS_SETTINGS = frozenset(
+    (
+        *("grpc_port", "metrics_port", "uds", "workers", "ssl_certfile", "ssl_keyfile", "root_path"),
+        *("log_format", "access_log", "otlp_endpoint"),
+    )
+)
 
 
 class Settings(BaseSettings):
@@ -26,6 +34,11 @@ class Settings(BaseSettings):
     )
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 takes a free one")
+    grpc_port: int | None = Field(None, ge=0, le=65535, description="also serve the Open Inference Protocol by gRPC")
+    metrics_port: int | None = Field(
+        None, ge=0, le=65535, description="also serve /metrics and the probes, with no key"
+    )
+    uds: Path | None = Field(None, description="also listen on this Unix socket, whose clients share memory with us")
     device: str = Field(
         "auto", pattern=r"^(auto|cpu|cuda|cuda:\d+(,\d+)*)$", description="auto, cpu, cuda, or cuda:N[,N...]"
     )
@@ -43,6 +56,8 @@ class Settings(BaseSettings):
     ssl_keyfile: FilePath | None = Field(None, description="its private key, if that is in a file of its own")
     root_path: str = Field("", pattern=r"^(/[\w.~-]+)*$", description="the prefix that a proxy strips, such as /ffn")
     log_format: Literal["text", "json"] = Field("text", description="text or json")
+    access_log: bool = Field(False, description="log a line for each request")
+    otlp_endpoint: HttpUrl | None = Field(None, description="send traces to this collector, by OTLP over HTTP")
     expert_metrics: bool = Field(False, description="count the tokens of each expert of each mixture in /metrics")
     timeout: float = Field(300, gt=0, allow_inf_nan=False, description="seconds that a request may take")
     max_batch_tokens: PositiveInt | None = Field(None, description="tokens in a batch (default: chosen by device)")
@@ -61,11 +76,16 @@ class Settings(BaseSettings):
     def _split(cls, value: object) -> object:
         return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
 
-    @field_validator("port", mode="before")
+    @field_validator("port", "grpc_port", "metrics_port", mode="before")
     @classmethod
-    def _ignore_service_link(cls, value: object) -> object:
+    def _ignore_service_link(cls, value: object, info: ValidationInfo) -> object:
         # Kubernetes sets FFNSERVE_PORT=tcp://... in every pod beside a Service named ffnserve.
-        return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
+        return cls.model_fields[str(info.field_name)].default if str(value).startswith("tcp://") else value
+
+    @field_validator("uds", mode="before")
+    @classmethod
+    def _as_a_client_writes_it(cls, value: object) -> object:
+        return Path(value.removeprefix("unix://")).expanduser() if isinstance(value, str) else value
 
     @field_validator("layers")
     @classmethod

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from ..errors import RequestError, our_fault, overloaded, too_large, too_late
 from .metrics import Metrics
+from .records import Observer, Record
 
 log = logging.getLogger("ffnserve")
 P = ParamSpec("P")
@@ -44,6 +45,16 @@ class Ledger:
         self.reserved = 0  # These are promised to requests that are still arriving.
         self.tickets: set[Ticket] = set()
         self.ticking = False
+        self.observers: list[Observer] = []
+
+    def report(self, record: Record, outcome: str) -> None:
+        """Tells the observers of a request that has ended."""
+        record.outcome, record.seconds = outcome, monotonic() - record.started
+        for observe in self.observers:
+            try:
+                observe(record)
+            except Exception:  # The request has ended, and the next must not suffer.
+                log.exception("a request could not be logged or traced")
 
     def tick_later(self) -> None:
         """One timer serves all tickets, so a quick request pays for none."""
@@ -66,7 +77,7 @@ class Ticket:
 
     __slots__ = (
         *("_expected", "_held", "_held_at_review", "_ledger", "_on_done", "_reserved", "_reviewed", "_steps"),
-        *("deadline", "id", "model_name", "started", "tokens"),
+        *("deadline", "first_byte", "id", "model_name", "record", "started", "tokens"),
     )
 
     def __init__(
@@ -75,9 +86,10 @@ class Ticket:
         self._ledger, self.id = ledger, request_id
         self._on_done: Callable[[Any], None] | None = on_done
         self._steps: Steps[Any] | None = None
-        self.started = self._reviewed = monotonic()
+        self.started = self.first_byte = self._reviewed = monotonic()
         self.deadline = self.started + timeout
         self.model_name = model_name
+        self.record: Record | None = None  # The transport sets this if there are observers.
         self.tokens = self._held = self._held_at_review = self._reserved = self._expected = 0
         ledger.tickets.add(self)
         if not ledger.ticking:
@@ -168,8 +180,12 @@ class Ticket:
         ledger.held -= self._held
         metrics = ledger.metrics
         metrics.requests[self.model_name, outcome] += 1
+        metrics.request_seconds[self.model_name].observe(monotonic() - self.first_byte)
         if self._reserved:
             ledger.reserved -= self._reserved
+        if record := self.record:
+            record.model, record.tokens, record.started = self.model_name, self.tokens, self.first_byte
+            ledger.report(record, outcome)
         if outcome == "ok":
             metrics.tokens[self.model_name] += self.tokens
             return

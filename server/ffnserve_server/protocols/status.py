@@ -44,3 +44,10 @@ def error_reply(error: RequestError, allowed_methods: str = "POST") -> Reply:
     status = STATUSES[error.code]
     extra = f"allow: {allowed_methods}\r\n".encode() if status == 405 else _EXTRA_HEADERS.get(status, b"")
     return Reply(status, JSON_TYPE + extra, [orjson.dumps({"error": str(error), "code": error.code})])
+
+
+def outcome_of(reply: Reply | RequestError) -> str:
+    """Gives ok, or the code of the error."""
+    if isinstance(reply, RequestError):
+        return reply.code
+    return "ok" if reply.status < 400 else str(orjson.loads(b"".join(reply.chunks))["code"])

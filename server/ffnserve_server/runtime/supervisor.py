@@ -1,10 +1,9 @@
-"""Runs several workers on one listening socket, and replaces any that dies."""
+"""Runs several workers on the same sockets, and replaces any that dies."""
 
 import logging
 import multiprocessing
 import os
 import signal
-import socket
 import tempfile
 import time
 from multiprocessing.process import BaseProcess
@@ -15,6 +14,7 @@ from ..core.settings import Settings
 from ..errors import LoadError
 from .lifecycle import Resolver
 from .logs import configure_logs
+from .sockets import Sockets
 from .worker import Worker
 from .worker_status import WorkerStatus
 
@@ -26,8 +26,8 @@ _RESTART_SECONDS = 5  # from one start of a slot to the next
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, resolve: Resolver, listener: socket.socket) -> None:
-        self._shares, self._resolve, self._listener = settings.shares(), resolve, listener
+    def __init__(self, settings: Settings, resolve: Resolver, sockets: Sockets) -> None:
+        self._shares, self._resolve, self._sockets = settings.shares(), resolve, sockets
         self._failures: SimpleQueue[str] = _SPAWN.SimpleQueue()
         self._workers: dict[int, tuple[BaseProcess, float]] = {}
         self._stopping = False
@@ -39,7 +39,8 @@ class Supervisor:
             try:
                 self._watch(Path(folder))
             finally:
-                self._listener.close()
+                for listening in filter(None, (self._sockets.http, self._sockets.metrics, self._sockets.unix)):
+                    listening.close()
                 for process, _ in self._workers.values():
                     process.terminate()
                 for process, _ in self._workers.values():
@@ -70,7 +71,7 @@ class Supervisor:
 
     def _start(self, slot: int, folder: Path) -> None:
         status = WorkerStatus(folder, len(self._shares), slot)
-        arguments = (self._shares[slot], self._resolve, self._listener, status, self._failures)
+        arguments = (self._shares[slot], self._resolve, self._sockets, status, self._failures)
         process = _SPAWN.Process(target=_work, args=arguments, name=f"worker {slot}")
         process.start()
         self._workers[slot] = process, time.monotonic()
@@ -79,13 +80,13 @@ class Supervisor:
 def _work(
     settings: Settings,
     resolve: Resolver,
-    listener: socket.socket,
+    sockets: Sockets,
     status: WorkerStatus,
     failures: "SimpleQueue[str]",
 ) -> None:
     configure_logs(settings.log_format)
     try:
-        Worker(settings, resolve, status).serve_on(listener)
+        Worker(settings, resolve, sockets, status).serve()
     except (ValueError, OSError, ImportError) as error:
         failures.put(str(error)[:2000])
         os._exit(1)  # A compute thread that is stuck in the device must not keep the process.

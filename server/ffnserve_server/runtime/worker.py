@@ -1,11 +1,11 @@
-"""One process that serves: a service and its listener, from loading to draining."""
+"""One process that serves: a service and its listeners, from loading to draining."""
 
 import asyncio
 import logging
 import multiprocessing
 import signal
-import socket
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from time import monotonic
 
 import uvloop
@@ -13,9 +13,13 @@ import uvloop
 from ..core.service import Service
 from ..core.settings import Settings
 from ..errors import LoadError
+from ..transports import Listener
+from ..transports.http.app import create_gateway, create_monitoring_gateway
 from ..transports.http.listener import HttpListener
 from .allocator import tune_for_serving
 from .lifecycle import Resolver, drain, load, maintain
+from .logs import log_access
+from .sockets import Sockets
 from .worker_status import WorkerStatus
 
 log = logging.getLogger("ffnserve")
@@ -31,49 +35,68 @@ FIRST_LOAD_SECONDS = 20
 class Worker:
     """It listens at once, so that liveness answers while the models load."""
 
-    def __init__(self, settings: Settings, resolve: Resolver, status: WorkerStatus | None = None) -> None:
+    def __init__(
+        self, settings: Settings, resolve: Resolver, sockets: Sockets, status: WorkerStatus | None = None
+    ) -> None:
         """`settings` are this worker's share. It has a `status` if there are other workers beside it."""
         self.service = Service(settings, status)
-        self.http = HttpListener(self.service)
+        self.http = HttpListener(create_gateway(self.service), sockets.http, with_tls=True)
+        self.listeners: list[Listener] = [self.http]
+        if sockets.metrics:
+            self.listeners.append(HttpListener(create_monitoring_gateway(self.service), sockets.metrics))
+        if sockets.unix:
+            self.listeners.append(HttpListener(create_gateway(self.service), sockets.unix))
         self._resolve, self._status = resolve, status
         self.failure: Exception | None = None
         self.stopping = False  # Any thread may set this.
         self._must_not_drain = False
+        self._listening = asyncio.Event()
 
-    def serve_on(self, listening: socket.socket) -> None:
+    def serve(self) -> None:
         """Runs in the main thread until a signal stops it, which is a success, or raises why it failed."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
-        self.run(listening)
+        self.run()
         if self.failure:
             raise self.failure
 
-    def run(self, listening: socket.socket) -> None:
-        uvloop.run(self._serve(listening))
+    def run(self) -> None:
+        with ExitStack() as stack:
+            settings = self.service.settings
+            if settings.access_log:
+                self.service.observers.append(log_access)
+            if settings.otlp_endpoint:
+                from .traces import Traces  # It needs an extra.
 
-    async def _serve(self, listening: socket.socket) -> None:
+                self.service.observers.append(stack.enter_context(closing(Traces(str(settings.otlp_endpoint)))).observe)
+            uvloop.run(self._serve())
+
+    async def _serve(self) -> None:
         loading = asyncio.create_task(self._load())
         housekeeping = asyncio.create_task(self._keep_house())
         if self._status and self._status.all_loaded():
             # This worker replaces one that died. The others are serving, so it takes no connection until it can too.
             await _until(lambda: self.service.state == "ready" or self.stopping)
         if not self.stopping:
-            await self.http.start(listening)
+            for listener in self.listeners:
+                await listener.start()
+        self._listening.set()
         await _until(lambda: self.stopping)
 
         loading.cancel()
-        closing = asyncio.create_task(self._drain_and_close())
+        draining = asyncio.create_task(self._drain_and_close())
         give_up = monotonic() + self.service.settings.timeout + LAST_REPLY_SECONDS
-        await _until(lambda: closing.done() or self._must_not_drain or monotonic() > give_up)
-        self.http.abort()
-        await closing
+        await _until(lambda: draining.done() or self._must_not_drain or monotonic() > give_up)
+        for listener in self.listeners:
+            listener.abort()
+        await draining
         housekeeping.cancel()
         self.service.close()
 
     async def _drain_and_close(self) -> None:
-        # The port stays open while requests drain, so that probes and newcomers hear why they are turned away.
+        # The ports stay open while requests drain, so that probes and newcomers hear why they are turned away.
         await drain(self.service)
-        await self.http.stop()
+        await asyncio.gather(*(listener.stop() for listener in self.listeners))
 
     async def _load(self) -> None:
         try:
@@ -83,6 +106,7 @@ class Worker:
             return
         tune_for_serving()
         if not self._status:
+            await self._listening.wait()
             log.info("ready")
         await maintain(self.service, self._status)
 
@@ -90,7 +114,8 @@ class Worker:
         supervisor = multiprocessing.parent_process()
         while True:
             await asyncio.sleep(_HOUSEKEEPING_SECONDS)
-            self.http.review_connections()
+            for listener in self.listeners:
+                listener.review_connections()
             self.service.publish_samples()
             if supervisor and not supervisor.is_alive():
                 self.stopping = True

@@ -91,6 +91,26 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return Response(body, status, {name.decode(): value.decode() for name, value in header_pairs(headers)})
 
 
+def create_monitoring_gateway(service: Service) -> Gateway:
+    """For --metrics-port. It has only the metrics and the probes, and asks for no key."""
+    app = FastAPI(
+        openapi_url=None,
+        redirect_slashes=False,
+        exception_handlers={RequestError: _refuse, HTTPException: _refuse_elsewhere},
+    )
+    app.state.service = service
+    app.include_router(monitoring.router)
+    return Gateway(service, [], as_responder(app, ""), public=None)
+
+
+async def _refuse_elsewhere(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        error = RequestError(
+            "unknown_route", "this is --metrics-port, which has only /metrics and the probes; use --port"
+        )
+    return await _refuse(request, error)
+
+
 def create_gateway(service: Service) -> Gateway:
     errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": Error}, "5XX": {"model": Error}}
     app = FastAPI(

@@ -6,6 +6,7 @@ gone. If more bytes come, it keeps them unparsed and stops reading, so pipelinin
 
 import asyncio
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import cast
 
 import httptools
@@ -13,8 +14,8 @@ import httptools
 from ...errors import RequestError, overloaded, quoted
 from ...protocols.messages import Reply
 from ...protocols.status import error_reply
-from .exchange import Exchange, request_id
-from .gateway import Gateway
+from .exchange import Exchange, InferenceExchange, request_id
+from .gateway import Gateway, Peer
 from .parser import Message, RequestParser
 from .writer import Writer
 
@@ -56,6 +57,7 @@ class Connection(asyncio.BufferedProtocol):
         # These describe the message in hand.
         self._exchange: Exchange | None = None
         self._request_id = b""
+        self._first_byte = 0.0  # This is noted only for a head that takes more than one read.
         self._replied = self._delivered = False
         self._missing = 0  # This much of a body of known length is still to come. It is read without the parser.
         self._in_place = False  # The read in progress goes straight into the exchange's memory.
@@ -70,6 +72,8 @@ class Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._writer = Writer(self._transport)
+        address = transport.get_extra_info("peername")
+        self._peer = Peer("http", address[0]) if isinstance(address, tuple) else Peer("unix")
         self._connections.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -200,6 +204,8 @@ class Connection(asyncio.BufferedProtocol):
         if not self._messages:
             if self._failure:
                 self._refuse_and_close(self._failure)
+            elif self._parser.has_begun and not self._first_byte:
+                self._first_byte = monotonic()
             return
         message = self._messages[0]
         if message.ending is None:
@@ -232,13 +238,18 @@ class Connection(asyncio.BufferedProtocol):
         """Gives None if it refused the message."""
         headers = message.headers
         self._request_id = request_id(headers)
+        first_byte, self._first_byte = self._first_byte, 0
         try:
             if b"transfer-encoding" in headers:
                 _check_transfer_encoding(message)
-            self._exchange = self._gateway.open(message.method, message.url, headers, self._request_id, self._send)
+            self._exchange = self._gateway.open(
+                message.method, message.url, headers, self._request_id, self._send, self._peer
+            )
         except RequestError as error:
             self._send(error)
             return None
+        if first_byte and isinstance(self._exchange, InferenceExchange):
+            self._exchange.ticket.first_byte = first_byte
         return self._exchange
 
     def _read_past_parser(self, size: int) -> None:

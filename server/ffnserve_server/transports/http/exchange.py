@@ -13,6 +13,7 @@ from ...core.service import Service
 from ...core.ticket import Ticket, explain
 from ...errors import RequestError
 from ...protocols.messages import Body, Call, Head, Reply
+from ...protocols.status import outcome_of
 
 # It is called at most once, perhaps before the body has come, and never after the exchange is closed.
 Send = Callable[[Reply | RequestError], None]
@@ -125,8 +126,12 @@ class InferenceExchange:
 class OtherExchange:
     """A request for any route but those of inference. It takes no ticket, so probes answer when the server is full."""
 
-    def __init__(self, respond: Responder, head: Head, request_id: bytes, send: Send) -> None:
+    def __init__(
+        self, respond: Responder, head: Head, request_id: bytes, send: Send, on_close: Callable[[str], None] | None
+    ) -> None:
+        """`on_close` is told the outcome: ok, disconnected, or an error's code."""
         self._respond, self._head, self._id, self._send = respond, head, request_id, send
+        self._on_close, self._outcome = on_close, "disconnected"
         self._body = b""
         self._task: asyncio.Task[None] | None = None
 
@@ -152,10 +157,13 @@ class OtherExchange:
     def close(self, delivered: bool) -> None:
         if self._task and not delivered:
             self._task.cancel()
+        if self._on_close:
+            self._on_close(self._outcome if delivered else "disconnected")
 
     async def _answer(self) -> None:
         try:
             reply: Reply | RequestError = await self._respond(self._head, self._body)
         except Exception as error:
             reply = explain(self._id, error)
+        self._outcome = outcome_of(reply)
         self._send(reply)

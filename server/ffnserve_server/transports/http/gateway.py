@@ -4,14 +4,15 @@ FastAPI's middleware and dependency solving cost more than a one-token request's
 """
 
 import asyncio
-import hmac
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 import httptools
 from starlette.routing import compile_path
 
+from ...core.records import TRACE_HEADERS, Record
 from ...core.service import Service
 from ...errors import RequestError
 from ...protocols.messages import BODY_HEADERS, Call, Head, Reply
@@ -24,6 +25,7 @@ CallMaker = Callable[..., Call]
 
 # Callers repeat themselves, and making a call costs as much as a small request. Only those with short heads are kept.
 _MAX_KEPT_CALLS = 1024
+_AUTHORIZATION = b"authorization"
 _CONTENT_TYPE, _CONTENT_ENCODING, _JSON_LENGTH = BODY_HEADERS
 
 
@@ -36,32 +38,52 @@ class InferenceRoute(NamedTuple):
     example: Callable[[list[list[int]]], object]  # It makes a JSON body that holds these rows.
 
 
+class Peer(NamedTuple):
+    """Who is at the other end of a connection."""
+
+    transport: str = "http"
+    address: str = ""
+
+
+_UNKNOWN_PEER = Peer()
+
+
 class Gateway:
     def __init__(
-        self, service: Service, routes: Sequence[InferenceRoute], others: Responder, public: Collection[str]
+        self, service: Service, routes: Sequence[InferenceRoute], others: Responder, public: Collection[str] | None
     ) -> None:
-        """`others` answers every other path, and `public` are those of its paths that need no API key."""
+        """`others` answers every other path. `public` are those of its paths that need no API key, or None for all."""
         self.service, self._others, self._public = service, others, public
         self._patterns = [(compile_path(route.path)[0], route.call) for route in routes]
-        self._key = service.settings.api_key and service.settings.api_key.get_secret_value().encode()
 
-    def open(self, method: bytes, url: bytes, headers: dict[bytes, bytes], request_id: bytes, send: Send) -> Exchange:
+    def open(
+        self,
+        method: bytes,
+        url: bytes,
+        headers: dict[bytes, bytes],
+        request_id: bytes,
+        send: Send,
+        peer: Peer = _UNKNOWN_PEER,
+    ) -> Exchange:
         """Raises RequestError if the head alone is reason to refuse. `send` is not called before this returns."""
         service = self.service
-        kept: dict[object, Call] = service.repository.derived if service.state == "ready" else {}
+        record = _record(method, url, headers, request_id, peer) if service.observers else None
+        kept: dict[object, Call] = service.repository.derived if service.state == "ready" and self._patterns else {}
         key = method, url, headers.get(_CONTENT_TYPE), headers.get(_CONTENT_ENCODING), headers.get(_JSON_LENGTH)
         call = kept.get(key)
-        if call is None or (self._key and not self._has_key(headers)):
-            head = _head(method, url, headers)
+        if call is None or (service.key and not service.accepts(headers.get(_AUTHORIZATION, b""))):
+            head = self._head(method, url, headers, record)
             match = self._match(head.path)
             if not match:
-                return OtherExchange(self._answer_other, head, request_id, send)
-            call = self._make_call(head, *match, request_id)
+                on_close = partial(self._report_other, record) if record else None
+                return OtherExchange(self._answer_other, head, request_id, send, on_close)
+            call = self._make_call(head, *match, request_id, record)
             if sum(len(text) for text in key if text) <= SHORT_TEXT_BYTES:
                 if len(kept) == _MAX_KEPT_CALLS:
                     del kept[next(iter(kept))]
                 kept[key] = call
         ticket = service.admit(request_id, call.model_name, send)
+        ticket.record = record
         if call.timeout:
             ticket.shorten(call.timeout)
         if len(url) > SHORT_TEXT_BYTES:
@@ -91,31 +113,37 @@ class Gateway:
             exchange.close(delivered=outcome.done())
         return error_reply(reply) if isinstance(reply, RequestError) else reply
 
-    def _make_call(self, head: Head, make_call: CallMaker, parameters: tuple[str, ...], request_id: bytes) -> Call:
+    def _make_call(
+        self, head: Head, make_call: CallMaker, parameters: tuple[str, ...], request_id: bytes, record: Record | None
+    ) -> Call:
         service, model_name = self.service, ""
         try:
-            self._check_key(head)
+            service.check_key(head.headers.get(_AUTHORIZATION, b""))
             if head.method != b"POST":
                 raise RequestError("wrong_method", f"this route takes POST, not {head.method.decode()}")
             if service.state == "ready" and parameters[0] in service.repository.models:
                 model_name = parameters[0]
             return make_call(service, head, *parameters)
         except Exception as error:
-            raise service.refuse(request_id, model_name, error) from None
+            raise service.refuse(request_id, model_name, error, record) from None
 
     async def _answer_other(self, head: Head, body: bytes) -> Reply:
-        if head.path not in self._public:
-            self._check_key(head)
+        if self._public is not None and head.path not in self._public:
+            self.service.check_key(head.headers.get(_AUTHORIZATION, b""))
         return await self._others(head, body)
 
-    def _has_key(self, headers: dict[bytes, bytes]) -> bool:
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._key or b"")
+    def _report_other(self, record: Record, outcome: str) -> None:
+        record.is_inference = False
+        self.service.ledger.report(record, outcome)
 
-    def _check_key(self, head: Head) -> None:
-        if self._key and not self._has_key(head.headers):
-            message = "the API key is missing or wrong; send the header Authorization: Bearer KEY"
-            raise RequestError("unauthorized", message)
+    def _head(self, method: bytes, url: bytes, headers: dict[bytes, bytes], record: Record | None) -> Head:
+        try:
+            parts = httptools.parse_url(url)
+        except httptools.HttpParserInvalidURLError:
+            if record:
+                self._report_other(record, "undecodable")
+            raise RequestError("undecodable", "the request's URL is malformed, or longer than 64 KiB") from None
+        return Head(method, unquote((parts.path or b"/").decode(errors="replace")), parts.query or b"", headers)
 
     def _match(self, path: str) -> tuple[CallMaker, tuple[str, ...]] | None:
         for pattern, make_call in self._patterns:
@@ -124,9 +152,6 @@ class Gateway:
         return None
 
 
-def _head(method: bytes, url: bytes, headers: dict[bytes, bytes]) -> Head:
-    try:
-        parts = httptools.parse_url(url)
-    except httptools.HttpParserInvalidURLError:
-        raise RequestError("undecodable", "the request's URL is malformed, or longer than 64 KiB") from None
-    return Head(method, unquote((parts.path or b"/").decode(errors="replace")), parts.query or b"", headers)
+def _record(method: bytes, url: bytes, headers: dict[bytes, bytes], request_id: bytes, peer: Peer) -> Record:
+    traced = {name: value.decode("latin-1") for name in TRACE_HEADERS if (value := headers.get(name.encode()))}
+    return Record(request_id.decode(), peer.transport, method.decode(), url.decode("latin-1"), peer.address, traced)

@@ -1,4 +1,4 @@
-"""The HTTP port. uvicorn accepts sockets and sets up TLS, and each socket is then a `Connection` of ours."""
+"""A socket that speaks HTTP. uvicorn accepts callers and sets up TLS, and each is then a `Connection` of ours."""
 
 import asyncio
 import socket
@@ -9,11 +9,10 @@ from typing import cast
 
 import uvicorn
 
-from ...core.service import Service
 from ...errors import LoadError
-from .app import create_gateway
 from .asgi import as_application
 from .connection import Connection, Shared
+from .gateway import Gateway
 
 _MOST_ACCEPTS = 256
 
@@ -26,8 +25,9 @@ class _Server(uvicorn.Server):
 
 
 class HttpListener:
-    def __init__(self, service: Service) -> None:
-        self._settings, gateway = service.settings, create_gateway(service)
+    def __init__(self, gateway: Gateway, listening: socket.socket, with_tls: bool = False) -> None:
+        """`with_tls` says whether the server's certificate, if it has one, is for this socket."""
+        self._settings, self._listening = gateway.service.settings, listening
         self._shared = Shared(gateway)
         self._accepting: set[asyncio.Task[None]] = set()
         config = uvicorn.Config(
@@ -39,8 +39,8 @@ class HttpListener:
             log_config=None,
             log_level="warning",
             proxy_headers=False,
-            ssl_certfile=service.settings.ssl_certfile,
-            ssl_keyfile=service.settings.ssl_keyfile,
+            ssl_certfile=self._settings.ssl_certfile if with_tls else None,
+            ssl_keyfile=self._settings.ssl_keyfile if with_tls else None,
         )
         try:
             config.load()
@@ -52,10 +52,9 @@ class HttpListener:
         self._serving: asyncio.Task[None] | None = None
         self.connections = cast(set[Connection], self._server.server_state.connections)
 
-    async def start(self, listening: socket.socket) -> None:
-        self._listening = listening
-        listening.setblocking(False)
-        self._serving = asyncio.create_task(self._server.serve([listening]))
+    async def start(self) -> None:
+        self._listening.setblocking(False)
+        self._serving = asyncio.create_task(self._server.serve([self._listening]))
         while not self._server.started:
             if self._serving.done():
                 return self._serving.result()
@@ -84,7 +83,6 @@ class HttpListener:
         return Connection(self._shared, self.connections)
 
     async def stop(self) -> None:
-        """Closes the port, and waits until each connection has sent its last reply."""
         self._server.should_exit = True
         if self._serving:
             await self._serving

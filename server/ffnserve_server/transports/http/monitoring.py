@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
-from ...core.metrics import FAMILIES, Sample
+from ...core.metrics import FAMILIES, Sample, full_name
 from .dependencies import Current
 
 router = APIRouter(tags=["monitoring"])
@@ -31,9 +31,9 @@ class _Samples(Collector):
         self._samples = samples
 
     def collect(self) -> Iterator[Metric]:
-        metrics = {name: Metric(f"ffnserve_{name}", text, kind) for name, (kind, text) in FAMILIES.items()}
+        metrics = {name: Metric(full_name(name), text, kind) for name, (kind, text) in FAMILIES.items()}
         for family, suffix, labels, value in self._samples:
-            metrics[family].add_sample(f"ffnserve_{family}{suffix}", labels, value)
+            metrics[family].add_sample(full_name(family) + suffix, labels, value)
         return iter(metrics.values())
 
 

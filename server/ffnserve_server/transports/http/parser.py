@@ -11,6 +11,7 @@ _KEPT_HEADERS = frozenset(
     (
         *BODY_HEADERS,
         *(b"authorization", b"connection", b"content-length", b"expect", b"transfer-encoding", b"x-request-id"),
+        *(b"traceparent", b"tracestate"),
     )
 )
 # When one of these comes twice, it means both values. Keeping only one would misread the body.
@@ -43,6 +44,11 @@ class RequestParser:
         self._headers: dict[bytes, bytes] = {}
         self._parser = httptools.HttpRequestParser(self)
         self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # This ignores such data.
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether some of a head has come, and not yet all of it."""
+        return bool(self._url)
 
     def close(self) -> None:
         del self._parser  # It refers back to this object.
