@@ -3,7 +3,15 @@
 from importlib.util import find_spec
 
 _MODULES = {
-    "cpu": ("onnxruntime", "fastapi", "simdjson", "pydantic_settings", "uvloop", "prometheus_client"),
+    "cpu": (
+        "onnxruntime",
+        "fastapi",
+        "fastapi_swagger",
+        "simdjson",
+        "pydantic_settings",
+        "uvloop",
+        "prometheus_client",
+    ),
     "export": ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub"),
     "grpc": ("grpc",),
     "otlp": ("opentelemetry.sdk", "opentelemetry.exporter.otlp.proto.http"),

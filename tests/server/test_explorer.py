@@ -97,3 +97,8 @@ def test_gmlp_shows_its_spatial_weights_and_names_stay_text(page):
     assert page.locator("img").count() == 0
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_the_api_page_needs_nothing_from_the_internet(site, page):
+    page.goto(f"{site[0].url}/ffn/docs")
+    expect(page.get_by_text("Run one layer")).to_be_visible()

@@ -50,7 +50,7 @@ INFERENCE_ROUTES = [
     InferenceRoute("/v2/models/{model}/infer", OpenInferenceCall, _V2_OPERATION, v2_example),
     InferenceRoute("/v2/models/{model}/versions/{version}/infer", OpenInferenceCall, _V2_OPERATION, v2_example),
 ]
-PUBLIC = {*monitoring.PROBES, *pages.PAGES, "/docs", "/openapi.json"}
+PUBLIC = {*monitoring.PROBES, *pages.PAGES, "/openapi.json"}
 
 v1 = APIRouter(prefix="/v1", tags=["models"], dependencies=[NO_OPTIONS])
 
@@ -117,6 +117,7 @@ def create_gateway(service: Service) -> Gateway:
         title="ffnserve",
         summary="Feed-forward and gMLP blocks of real models, computed as PyTorch computes them",
         version=version("ffnserve"),
+        docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
         responses=errors,

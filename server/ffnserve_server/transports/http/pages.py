@@ -1,27 +1,48 @@
-"""The explorer's static files."""
+"""The static files: the explorer's, and Swagger UI's, so that /docs needs no internet."""
 
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 
 from fastapi import APIRouter, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 
-router = APIRouter()
-PAGES = {
-    "/": ("index.html", "text/html"),
-    "/explorer.css": ("explorer.css", "text/css"),
-    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("explorer", "heat", "vectors")},
+from .dependencies import Current
+
+router = APIRouter(include_in_schema=False)
+_EXPLORER, _SWAGGER = files(__package__) / "explorer", files("fastapi_swagger") / "resources"
+_FILES = {
+    "/": (_EXPLORER / "index.html", "text/html"),
+    "/explorer.css": (_EXPLORER / "explorer.css", "text/css"),
+    **{f"/{name}.js": (_EXPLORER / f"{name}.js", "text/javascript") for name in ("explorer", "heat", "vectors")},
+    "/docs/swagger.js": (_SWAGGER / "swagger-ui-bundle.js", "text/javascript"),
+    "/docs/swagger.css": (_SWAGGER / "swagger-ui.css", "text/css"),
+    "/docs/favicon.png": (_SWAGGER / "favicon-32x32.png", "image/png"),
 }
+PAGES = {*_FILES, "/docs"}
+_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
 
 
-def _page(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
-    content = (files(__package__) / "explorer" / name).read_bytes()
-    headers = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
+@router.api_route("/docs", methods=["GET", "HEAD"])
+async def docs(service: Current) -> Response:
+    root = service.settings.root_path
+    return get_swagger_ui_html(
+        title="ffnserve",
+        openapi_url=f"{root}/openapi.json",
+        swagger_js_url=f"{root}/docs/swagger.js",
+        swagger_css_url=f"{root}/docs/swagger.css",
+        swagger_favicon_url=f"{root}/docs/favicon.png",
+    )
 
-    async def page() -> Response:
-        return Response(content, media_type=media_type, headers=headers)
 
-    return page
+def _file_route(file: Traversable, media_type: str) -> Callable[[], Awaitable[Response]]:
+    content = file.read_bytes()
+
+    async def send_file() -> Response:
+        return Response(content, media_type=media_type, headers=_HEADERS)
+
+    return send_file
 
 
-for path, (name, media_type) in PAGES.items():
-    router.add_api_route(path, _page(name, media_type), include_in_schema=False)
+for path, (file, media_type) in _FILES.items():
+    router.add_api_route(path, _file_route(file, media_type))
