@@ -106,7 +106,9 @@ class Front:
             return [owners[layer]]
         shards = sorted({*owners.values()}) or [0]
         if protocol == "v2" and len(shards) > 1:
-            raise RequestError("unknown_route", f"model {quoted(model)} is in several shards, so only /v1 serves it")
+            example = quoted(f"{model}/layers/{next(iter(owners))}")
+            message = f"model {quoted(model)} is in several shards, so on /v2 its name must carry the layer: {example}"
+            raise RequestError("unknown_route", message)
         return shards
 
     def _joined(self, parts: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

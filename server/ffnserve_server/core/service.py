@@ -15,14 +15,14 @@ from .model import Model
 from .plan import Plan
 from .records import Record
 from .repository import Repository
-from .request import FLOAT32, Lengths, Request, Result
+from .request import FLOAT32, Lengths, Result
 from .settings import Settings
 from .ticket import LARGE_BYTES, WAIT, Ledger, Steps, Ticket, explain
 from .validation import all_finite, finite_rows, is_engine_ready, sequence_lengths
 
 
 class Service:
-    """A transport calls `admit`, and has the ticket run its steps, of which `infer` is the middle one."""
+    """A transport calls `admit`, and has the ticket run its steps, of which `run` is the middle one."""
 
     # These are set by `open`.
     repository: Repository
@@ -105,14 +105,8 @@ class Service:
         if size > self._max_reply_bytes:
             raise too_large("reply", size, "--max-reply-bytes", self._max_reply_bytes)
 
-    def infer(self, ticket: Ticket, request: Request, model: Model) -> Steps[Result]:
-        """`model` is the version that `request.model` named when the request was admitted."""
-        if request.timeout:
-            ticket.shorten(request.timeout)
-        return self.run(ticket, model.plan(request), request.rows, request.lengths)
-
     def run(self, ticket: Ticket, plan: Plan, rows: Array, lengths: Lengths) -> Steps[Result]:
-        """`infer`, for a transport that has the request's plan already. The ticket must hold the bytes of `rows`."""
+        """The plan holds the request to one version of its model. The ticket must hold the bytes of `rows`."""
         tokens, width = rows.shape
         if width != plan.d_in:
             raise wrong_width(width, plan.model_name, plan.d_in)

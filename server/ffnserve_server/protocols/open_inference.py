@@ -1,4 +1,4 @@
-"""Inference by the Open Inference Protocol, with its binary tensor extension."""
+"""Inference by the Open Inference Protocol over HTTP, with its binary tensor extension."""
 
 import math
 import re
@@ -7,40 +7,41 @@ from typing import Any
 import numpy as np
 import orjson
 
-from ..core.request import FLOAT32, Result
+from ..core.request import FLOAT32
 from ..core.service import Service
 from ..core.ticket import Steps, Ticket
 from ..engine import Array
 from ..errors import RequestError, quoted, too_large
 from . import estimates
-from .codecs import JSON, RAW, RAW_TYPES, decode_raw, raw_bytes
+from .codecs import JSON, RAW, decode_raw, raw_bytes
 from .compression import EXPECTED_RATIO, compression_of, inflate
-from .embeddings import Embeddings, Expected
+from .embeddings import Expected
 from .json_reading import Tensor, read_document
 from .json_writing import FLOAT64_NUMBER_BYTES, NUMBER_BYTES, write_array
 from .messages import Body, Head, Reply, result_headers
 from .open_inference_envelope import Envelope, Input, read_envelope
+from .open_inference_models import TYPES, VERSION, NamedModel, Output, ReplySize
 
 HEADER_LENGTH = b"inference-header-content-length"
-_TYPES = {"FP32": FLOAT32, "FP16": RAW_TYPES["float16"], "BF16": RAW_TYPES["bfloat16"], "FP64": np.dtype("float64")}
-_TYPE_NAME = re.compile(f'"({"|".join(_TYPES)})"'.encode())
+_TYPE_NAME = re.compile(f'"({"|".join(TYPES)})"'.encode())
 _ASKS_FOR_BINARY = re.compile(rb'"binary_data(_output)?"\s*:\s*true')
 _DATA = ("inputs", None, "data")
 _REPLY_FIELDS_BYTES = 160  # A JSON reply takes at most this beside its numbers, its id and the model's name.
 
 
-def check_version(version: str) -> None:
-    if version != "1":
-        raise RequestError("unknown_model", f'there is no version {quoted(version)}; every model has only version "1"')
+def infer(service: Service, head: Head, model: str, version: str = VERSION) -> "OpenInferenceCall":
+    return OpenInferenceCall(service, head, NamedModel.of(service.model(model), model, None, version))
+
+
+def infer_layer(service: Service, head: Head, model: str, layer: str, version: str = VERSION) -> "OpenInferenceCall":
+    return OpenInferenceCall(service, head, NamedModel.of(service.model(model), model, layer, version))
 
 
 class OpenInferenceCall:
     timeout: float | None = None  # Any timeout is in the body.
 
-    def __init__(self, service: Service, head: Head, model: str, version: str = "1") -> None:
-        self._service, self.model_name = service, model
-        self._model = service.model(model)
-        check_version(version)
+    def __init__(self, service: Service, head: Head, named: NamedModel) -> None:
+        self._service, self._named, self.model_name = service, named, named.model_name
         declared = head.headers.get(HEADER_LENGTH)
         if declared is not None and not (declared.isdigit() and len(declared) < 16):
             raise RequestError("undecodable", "Inference-Header-Content-Length must be the JSON's length in bytes")
@@ -51,14 +52,15 @@ class OpenInferenceCall:
         self._compression = compression_of(head)
 
     def expected_bytes(self, size: int, sample: bytes) -> int:
-        """The body names the layer, so this assumes the first. It guesses the types from as much JSON as it has."""
+        """If the body names the layer, this assumes the first. It guesses the types from as much JSON as it has."""
         compressed = 0
         if self._compression:
             compressed, size, sample = size, size * EXPECTED_RATIO, b""
-        spec = next(iter(self._model.layers.values())).spec
+        layers = self._named.model.layers
+        spec = layers[self._named.layer or next(iter(layers))].spec
         text = sample if self.is_json else sample[: self._json_bytes]
         named = _TYPE_NAME.search(text)
-        item_size = _TYPES[named[1].decode() if named else "FP32"].itemsize
+        item_size = TYPES[named[1].decode() if named else "FP32"].itemsize
         if _ASKS_FOR_BINARY.search(text) or not (text or self.is_json):
             row_bytes = estimates.binary_row(spec.d_out, item_size)
         else:
@@ -72,26 +74,16 @@ class OpenInferenceCall:
         service = self._service
         if self._compression:
             body = yield from inflate(body, self._compression, self.is_json, service.settings, ticket)
-        envelope, array = yield from self._decode(memoryview(body), ticket)
-        request = envelope.options().request(self.model_name, envelope.layer())
-        plan = self._model.plan(request)
-        datatype, binary = envelope.inputs[0].datatype, envelope.wants_binary()
-        if datatype == "BF16" and not binary:
-            raise RequestError("wrong_type", "BF16 has no JSON form; ask for the output as binary data")
-        embeddings = Embeddings.of(array, Expected(self.model_name, plan.d_in))
-        embeddings.dtype = _TYPES[datatype]
-
-        numbers = embeddings.tokens * plan.result_width
-        number_bytes = FLOAT64_NUMBER_BYTES if datatype == "FP64" else NUMBER_BYTES
-        text_bytes = 0 if binary else numbers * number_bytes + _REPLY_FIELDS_BYTES + len(self.model_name)
-        echo_bytes = len(orjson.dumps(envelope.id)) if envelope.id else 0
-        service.check_reply_size((text_bytes or numbers * embeddings.dtype.itemsize) + echo_bytes)
-        request.rows, request.lengths = yield from embeddings.unpack(request.lengths, ticket)
-        copied_bytes = embeddings.copied_bytes(plan.result_width)
-        ticket.hold(text_bytes + copied_bytes + 2 * echo_bytes)
-        result = yield from service.infer(ticket, request, self._model)
-        rows = yield from ticket.compute(copied_bytes, embeddings.pack, result.rows)
-        return (yield from self._encode(envelope, [*embeddings.axes, plan.result_width], rows, result))
+        envelope, values = yield from self._decode(memoryview(body), ticket)
+        datatype = envelope.inputs[0].datatype
+        size = ReplySize(other_bytes=len(orjson.dumps(envelope.id)) if envelope.id else 0)
+        if not envelope.wants_binary():
+            if datatype == "BF16":
+                raise RequestError("wrong_type", "BF16 has no JSON form; ask for the output as binary data")
+            number_bytes = FLOAT64_NUMBER_BYTES if datatype == "FP64" else NUMBER_BYTES
+            size = ReplySize(number_bytes, size.other_bytes + _REPLY_FIELDS_BYTES + len(self._named.name))
+        output = yield from self._named.infer(service, ticket, envelope, values, size)
+        return (yield from self._encode(envelope, output))
 
     def _decode(self, body: memoryview, ticket: Ticket) -> Steps[tuple[Envelope, Array]]:
         if not self.is_json and not self._json_bytes:
@@ -109,20 +101,24 @@ class OpenInferenceCall:
             values = _listed_values(tensor, data)
         else:
             raise RequestError("wrong_key", "the input needs either a list as data, or binary_data_size and bytes")
-        if math.prod(filter(None, tensor.shape)) >= 1 << 48:
-            raise RequestError("wrong_shape", f"shape {tensor.shape} is impossible")
-        return envelope, values.reshape(tensor.shape)
+        return envelope, values
 
     def _bare_tensor(self, body: Body) -> tuple[Envelope, Array]:
         """A body with no JSON is rows in float32, and asks for the same back."""
-        width = self._model.program(self.model_name, None, "block").d_in
+        width = self._named.model.program(self.model_name, self._named.layer, "block").d_in
         rows = decode_raw(body, FLOAT32, Expected(self.model_name, width))
         tensor = Input.model_construct(name="embeddings", datatype="FP32", shape=list(rows.shape))
         return Envelope(inputs=[tensor], parameters={"binary_data_output": True}), rows
 
-    def _encode(self, envelope: Envelope, shape: list[int], rows: Array, result: Result) -> Steps[Reply]:
+    def _encode(self, envelope: Envelope, output: Output) -> Steps[Reply]:
+        shape, rows, result = output
         tensor: dict[str, Any] = {"name": "output", "datatype": envelope.inputs[0].datatype, "shape": shape}
-        fields = {"model_name": self.model_name, "model_version": "1", "id": envelope.id or "", "outputs": [tensor]}
+        fields = {
+            "model_name": self._named.name,
+            "model_version": VERSION,
+            "id": envelope.id or "",
+            "outputs": [tensor],
+        }
         if envelope.wants_binary():
             tensor["parameters"] = {"binary_data_size": rows.nbytes}
             text = orjson.dumps(fields)
@@ -135,7 +131,7 @@ class OpenInferenceCall:
 
 
 def _binary_values(tensor: Input, declared: object, data: Body) -> Array:
-    count, dtype = math.prod(tensor.shape), _TYPES[tensor.datatype]
+    count, dtype = math.prod(tensor.shape), TYPES[tensor.datatype]
     if not declared == len(data) == count * dtype.itemsize:
         raise RequestError(
             "undecodable",

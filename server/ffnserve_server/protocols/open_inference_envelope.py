@@ -58,6 +58,10 @@ def read_envelope(document: Any, ticket: Ticket) -> Envelope:
     if not isinstance(inputs, simdjson.Array) or len(inputs) != 1:
         raise RequestError("wrong_key", 'the body must be an object whose "inputs" lists one tensor, "embeddings"')
     fields = _fields(document, Envelope, ticket) | {"inputs": [_fields(inputs[0], Input, ticket)]}
+    return validated_envelope(fields)
+
+
+def validated_envelope(fields: dict[str, Any]) -> Envelope:
     try:
         envelope = Envelope.model_validate(fields)
     except ValidationError as error:

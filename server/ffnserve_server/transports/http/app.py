@@ -9,10 +9,9 @@ from starlette.exceptions import HTTPException
 
 from ...core.service import Service
 from ...errors import RequestError, quoted
-from ...protocols import native
+from ...protocols import native, open_inference
 from ...protocols.descriptions import Error, ModelInfo, ModelList
 from ...protocols.messages import header_pairs
-from ...protocols.open_inference import OpenInferenceCall
 from ...protocols.options import ExpertOptions, NeuronOptions, Options
 from ...protocols.status import error_reply
 from . import monitoring, neurons, pages, v2_metadata
@@ -47,8 +46,15 @@ INFERENCE_ROUTES = [
         operation("Each token's chosen experts in a mixture, heaviest first", ExpertOptions, TENSOR, CHOICES),
         v1_example,
     ),
-    InferenceRoute("/v2/models/{model}/infer", OpenInferenceCall, _V2_OPERATION, v2_example),
-    InferenceRoute("/v2/models/{model}/versions/{version}/infer", OpenInferenceCall, _V2_OPERATION, v2_example),
+    InferenceRoute("/v2/models/{model}/infer", open_inference.infer, _V2_OPERATION, v2_example),
+    InferenceRoute("/v2/models/{model}/versions/{version}/infer", open_inference.infer, _V2_OPERATION, v2_example),
+    InferenceRoute("/v2/models/{model}/layers/{layer}/infer", open_inference.infer_layer, _V2_OPERATION, v2_example),
+    InferenceRoute(
+        "/v2/models/{model}/layers/{layer}/versions/{version}/infer",
+        open_inference.infer_layer,
+        _V2_OPERATION,
+        v2_example,
+    ),
 ]
 PUBLIC = {*monitoring.PROBES, *pages.PAGES, "/openapi.json"}
 
