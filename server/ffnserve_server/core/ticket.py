@@ -1,7 +1,10 @@
 """One admitted request: its deadline, the bytes that it holds, and the work that is being done for it."""
 
 import asyncio
+import itertools
 import logging
+import re
+import secrets
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from enum import Enum
@@ -21,6 +24,8 @@ LARGE_BYTES = 1 << 20
 _TICK_SECONDS = 0.05
 # A request keeps its reservation while it takes up this share of it between reviews, or all of it in two minutes.
 _REVIEW_SECONDS, _LEAST_PROGRESS = 0.25, 1 / 480
+_USABLE_ID = re.compile(rb"[!-~]{1,128}")
+_PROCESS_ID, _numbers = secrets.token_hex(6).encode(), itertools.count(1)
 
 
 class Step(Enum):
@@ -215,6 +220,11 @@ class Ticket:
         if self._held + size > self._ledger.limit:
             return too_large("request, with its reply,", self._held + size, "--max-pending-bytes", self._ledger.limit)
         return overloaded()
+
+
+def new_request_id(given: bytes | None) -> bytes:
+    """The caller's own, if it is fit for a header and a log."""
+    return given if given and _USABLE_ID.fullmatch(given) else b"%b-%d" % (_PROCESS_ID, next(_numbers))
 
 
 def explain(request_id: bytes, error: Exception) -> RequestError:

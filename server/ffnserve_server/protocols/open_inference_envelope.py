@@ -11,7 +11,7 @@ from ..errors import RequestError, quoted, too_large
 from .options import Count, Options, hold_parsed, validated
 
 _NOT_IMPLEMENTED = ("sequence_id", "shared_memory_region", "classification")
-_MAX_FIELD_BYTES = 1 << 18
+MAX_FIELD_BYTES = 1 << 18
 
 
 class Input(BaseModel):
@@ -100,8 +100,8 @@ def _fields(parent: Any, kind: type[BaseModel], ticket: Ticket) -> dict[str, Any
         value = _member(parent, key)
         if isinstance(value, simdjson.Array | simdjson.Object):
             text = value.mini
-            if len(text) > _MAX_FIELD_BYTES:
-                raise too_large(f"field {key}", len(text), "the protocol", _MAX_FIELD_BYTES)
+            if len(text) > MAX_FIELD_BYTES:
+                raise too_large(f"field {key}", len(text), "the protocol", MAX_FIELD_BYTES)
             hold_parsed(len(text), ticket)
             value = value.as_list() if isinstance(value, simdjson.Array) else value.as_dict()
         if value is not None:

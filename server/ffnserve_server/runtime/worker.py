@@ -46,6 +46,10 @@ class Worker:
             self.listeners.append(HttpListener(create_monitoring_gateway(self.service), sockets.metrics))
         if sockets.unix:
             self.listeners.append(HttpListener(create_gateway(self.service), sockets.unix))
+        if sockets.grpc_address:
+            from ..transports.grpc.listener import GrpcListener  # It needs an extra.
+
+            self.listeners.append(GrpcListener(self.service, sockets.grpc_address))
         self._resolve, self._status = resolve, status
         self.failure: Exception | None = None
         self.stopping = False  # Any thread may set this.

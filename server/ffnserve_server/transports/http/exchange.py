@@ -1,16 +1,13 @@
 """One request and its reply. A connection drives an exchange, and so does the ASGI application."""
 
 import asyncio
-import itertools
-import re
-import secrets
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 import numpy as np
 
 from ...core.service import Service
-from ...core.ticket import Ticket, explain
+from ...core.ticket import Ticket, explain, new_request_id
 from ...errors import RequestError
 from ...protocols.messages import Body, Call, Head, Reply
 from ...protocols.status import outcome_of
@@ -20,17 +17,13 @@ Send = Callable[[Reply | RequestError], None]
 # It answers a request that is not for inference, given its head and the start of its body.
 Responder = Callable[[Head, bytes], Awaitable[Reply]]
 
-_USABLE_ID = re.compile(rb"[!-~]{1,128}")
-_PROCESS_ID, _numbers = secrets.token_hex(6).encode(), itertools.count(1)
 _SAMPLE_BYTES = 1 << 12
 # No route but those for inference has a use for more of a body than this.
 _OTHER_BODY_BYTES = 1 << 14
 
 
 def request_id(headers: dict[bytes, bytes]) -> bytes:
-    """The caller's own, if it is fit for a header and a log."""
-    given = headers.get(b"x-request-id")
-    return given if given and _USABLE_ID.fullmatch(given) else b"%b-%d" % (_PROCESS_ID, next(_numbers))
+    return new_request_id(headers.get(b"x-request-id"))
 
 
 class Exchange(Protocol):

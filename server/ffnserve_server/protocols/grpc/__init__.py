@@ -1,0 +1,1 @@
+"""The Open Inference Protocol and the standard health service, as protocol buffers."""

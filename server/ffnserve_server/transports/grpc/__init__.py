@@ -1,0 +1,1 @@
+"""The gRPC port. Only --grpc-port imports it, as it needs an extra."""
