@@ -156,10 +156,10 @@ def _promote(parser: _Parser, arguments: list[str]) -> None:
         parser.error("--timeout must be more than 0")
     require("checking a version", "cpu")
     from .rollout.promotion import promote
-    from .transports.http import HttpTransport
+    from .transports.same_host import transport_for
 
     key = options.api_key or os.environ.get("FFNSERVE_API_KEY")
-    server = None if options.url is None else HttpTransport(options.url, key, timeout=30)
+    server = None if options.url is None else transport_for(options.url, key, timeout=30)
     promote(options.version, options.name, server, options.timeout)
 
 

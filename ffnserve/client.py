@@ -12,7 +12,7 @@ from . import cancellation
 from .errors import InvalidRequestError, ModelChangedError, NotFoundError, UnavailableError
 from .packing import FLOAT32, WIRE_TYPES, Array, Packed, pack
 from .transports import Call, Choice, Info, Transport
-from .transports.http import HttpTransport
+from .transports.same_host import transport_for
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,6 +44,7 @@ class Experts(NamedTuple):
 class Client:
     """Safe across threads, and can be pickled. `url` and `api_key` default to FFNSERVE_URL and FFNSERVE_API_KEY.
 
+    The URL is http://HOST:PORT, https://HOST:PORT or, for a server's --uds socket, unix://PATH.
     `timeout` is for each request, in seconds. A full, loading or unreachable server is tried `retries` more times.
     """
 
@@ -51,7 +52,7 @@ class Client:
         self, url: str | None = None, api_key: str | None = None, timeout: float = 60, retries: int = 3
     ) -> None:
         url = url or os.environ.get("FFNSERVE_URL") or "http://127.0.0.1:8000"
-        self._use(HttpTransport(url, api_key or os.environ.get("FFNSERVE_API_KEY"), timeout), retries)
+        self._use(transport_for(url, api_key or os.environ.get("FFNSERVE_API_KEY"), timeout), retries)
 
     def _use(self, transport: Transport, retries: int) -> None:
         """Sends all later calls through `transport`. Nothing else in this class depends on which kind it is."""

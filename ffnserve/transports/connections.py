@@ -1,12 +1,14 @@
 """Kept-alive HTTP/1.1 connections. httptools parses the replies, in a tenth of the time that http.client takes."""
 
+import mmap
 import os
 import socket
 import ssl
 import weakref
 from collections import deque
+from collections.abc import Callable
 from time import monotonic
-from urllib.parse import SplitResult
+from typing import TypeVar
 
 import httptools
 
@@ -14,6 +16,9 @@ from .. import cancellation
 from ..errors import DeadlineError, UnavailableError
 
 Body = bytes | memoryview
+T = TypeVar("T")
+# It takes a deadline, and gives a connected socket.
+Connect = Callable[[float | None], socket.socket]
 
 _READ_BYTES = 1 << 17
 # A reply may always take this much, so that there is room for its headers or for an error page.
@@ -25,27 +30,36 @@ class Reply:
 
     def __init__(self) -> None:
         self.status, self.reason, self.content_type = 0, b"", b""
+        self.shared_bytes = b""  # This is the header that says how much of the result is in shared memory.
         self.chunks: list[bytes] = []
         self.complete = False  # It stays false if the reply was longer than it could rightly be.
         self.has_length = self.keep_alive = False
 
 
-class _Connection:
+class Connection:
     def __init__(self, peer: socket.socket) -> None:
         self.socket = peer
+        self.memory: mmap.mmap | bytes = b""  # On a Unix socket, the server may share this with the connection.
+        self.reusable = False
         self._parser = httptools.HttpResponseParser(self)
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._reply = Reply()
         self._body_bytes = self._other_bytes = 0
 
-    def exchange(self, parts: tuple[Body, ...], most_bytes: int, deadline: float | None) -> Reply:
-        """Sends the parts of a request, and reads its reply until that ends or passes `most_bytes`."""
+    def exchange(
+        self, parts: tuple[Body, ...], most_bytes: int, deadline: float | None, files: list[int] | None = None
+    ) -> Reply:
+        """Sends the parts of a request, and reads its reply until that ends or passes `most_bytes`.
+
+        Any descriptors that come with the reply are added to `files`, if that is given.
+        """
+        self.reusable = False
         for part in parts:
             self._send(part, deadline)
         self._body_bytes = self._other_bytes = 0
         while not self._reply.complete and self._body_bytes <= most_bytes + _SPARE_BYTES:
             self.socket.settimeout(_time_left(deadline))
-            size = self.socket.recv_into(self._buffer)
+            size = self.socket.recv_into(self._buffer) if files is None else self._receive_with(files)
             if not size:
                 if not self._reply.status or self._reply.has_length:
                     raise ConnectionError("the connection closed before the reply was whole")
@@ -56,11 +70,19 @@ class _Connection:
             if self._other_bytes > _SPARE_BYTES:
                 raise ConnectionError("its headers are too large")
         reply, self._reply = self._reply, Reply()
+        self.reusable = reply.keep_alive
         return reply
 
     def close(self) -> None:
         self.socket.close()
+        self.memory = b""
         del self._parser  # It refers back to this object.
+
+    def _receive_with(self, files: list[int]) -> int:
+        data, received, _, _ = socket.recv_fds(self.socket, _READ_BYTES, maxfds=1)
+        files += received
+        self._buffer[: len(data)] = data
+        return len(data)
 
     def _send(self, data: Body, deadline: float | None) -> None:
         while data:
@@ -79,6 +101,8 @@ class _Connection:
         name = name.lower()
         if name == b"content-type":
             self._reply.content_type = value
+        elif name == b"shared-memory":
+            self._reply.shared_bytes = value
         elif name == b"content-length" or name == b"transfer-encoding":
             self._reply.has_length = True
 
@@ -100,30 +124,33 @@ class _Connection:
 class Connections:
     """The connections to one server. They are safe across threads, and a forked copy opens its own."""
 
-    def __init__(self, url: SplitResult, timeout: float | None) -> None:
-        assert url.hostname is not None
-        self._tls = ssl.create_default_context() if url.scheme == "https" else None
-        self._host, self._port = url.hostname, url.port or (443 if self._tls else 80)
-        self.where = f"{url.scheme}://{self._host}:{self._port}"
+    def __init__(self, where: str, connect: Connect, timeout: float | None) -> None:
+        self.where, self._connect = where, connect
         self._timeout, self._process = timeout, os.getpid()
-        self._idle: deque[_Connection] = deque()
+        self._idle: deque[Connection] = deque()
         weakref.finalize(self, _close_all, self._idle)
 
     def close(self) -> None:
         _close_all(self._idle)
 
     def request(self, parts: tuple[Body, ...], most_bytes: int) -> Reply:
-        """The timeout is for all of it, so a reply that only drips does not keep the caller for longer."""
+        return self.use(lambda connection, deadline: connection.exchange(parts, most_bytes, deadline))
+
+    def use(self, talk: Callable[[Connection, float | None], T]) -> T:
+        """Lends a connection to `talk`, with its deadline. If an idle one turns out to be closed, it lends a new one.
+
+        The timeout is for all of it, so a reply that only drips does not keep the caller for longer.
+        """
         deadline = None if self._timeout is None else monotonic() + self._timeout
         try:
             if connection := self._take_idle():
                 try:
-                    return self._exchange(connection, parts, most_bytes, deadline)
+                    return self._lend(connection, talk, deadline)
                 except TimeoutError:
                     raise
                 except (OSError, httptools.HttpParserError):
                     self.close()  # The server closed it while it was idle, and so probably the others too.
-            return self._exchange(self._connect(deadline), parts, most_bytes, deadline)
+            return self._lend(Connection(self._connect(deadline)), talk, deadline)
         except TimeoutError:
             raise DeadlineError(f"{self.where} did not answer within {self._timeout} s") from None
         except OSError as error:
@@ -131,25 +158,25 @@ class Connections:
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             raise UnavailableError(f"the answer from {self.where} is not valid HTTP: {error}") from error
 
-    def _exchange(self, connection: _Connection, parts: tuple[Body, ...], most: int, deadline: float | None) -> Reply:
+    def _lend(self, connection: Connection, talk: Callable[[Connection, float | None], T], deadline: float | None) -> T:
         current, reusable = cancellation.CURRENT.get(), False
         try:
             try:
                 if current:
                     current.watch(connection.socket)
-                reply = connection.exchange(parts, most, deadline)
+                outcome = talk(connection, deadline)
             finally:
                 if current:
                     current.watch(None)
-            reusable = reply.keep_alive
-            return reply
+            reusable = connection.reusable
+            return outcome
         finally:
             if reusable:
                 self._idle.append(connection)
             else:
                 connection.close()
 
-    def _take_idle(self) -> _Connection | None:
+    def _take_idle(self) -> Connection | None:
         if self._process != os.getpid():
             self._process = os.getpid()
             self.close()
@@ -158,17 +185,29 @@ class Connections:
         except IndexError:
             return None
 
-    def _connect(self, deadline: float | None) -> _Connection:
-        peer = socket.create_connection((self._host, self._port), _time_left(deadline))
-        try:
-            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if self._tls:
-                peer.settimeout(_time_left(deadline))
-                peer = self._tls.wrap_socket(peer, server_hostname=self._host)
-        except BaseException:
-            peer.close()
-            raise
-        return _Connection(peer)
+
+def connect_to_host(host: str, port: int, tls: ssl.SSLContext | None, deadline: float | None) -> socket.socket:
+    peer = socket.create_connection((host, port), _time_left(deadline))
+    try:
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if tls:
+            peer.settimeout(_time_left(deadline))
+            peer = tls.wrap_socket(peer, server_hostname=host)
+    except BaseException:
+        peer.close()
+        raise
+    return peer
+
+
+def connect_to_path(path: str, deadline: float | None) -> socket.socket:
+    peer = socket.socket(socket.AF_UNIX)
+    try:
+        peer.settimeout(_time_left(deadline))
+        peer.connect(path)
+    except BaseException:
+        peer.close()
+        raise
+    return peer
 
 
 def _time_left(deadline: float | None) -> float | None:
@@ -180,7 +219,7 @@ def _time_left(deadline: float | None) -> float | None:
     return left
 
 
-def _close_all(idle: deque[_Connection]) -> None:
+def _close_all(idle: deque[Connection]) -> None:
     try:
         while True:
             idle.pop().close()

@@ -1,9 +1,10 @@
 """The routes of /v1. A proxy may stand between, so no reply is believed until it has the form that was asked for."""
 
 import json
+import ssl
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -12,9 +13,10 @@ import numpy as np
 from ..errors import BY_STATUS, FfnserveError, UnavailableError
 from ..packing import WIRE_TYPES, Array
 from . import Call, Choice, Info
-from .connections import Body, Connections, Reply
+from .connections import Body, Connections, Reply, connect_to_host
 
-_RAW = b"application/octet-stream"
+RAW = b"application/octet-stream"
+_RAW_TYPE = b"Content-Type: %b\r\n" % RAW
 # A request of up to this size is joined and sent in one write.
 _JOINED_BYTES = 1 << 16
 _MAX_JSON_BYTES = 1 << 28
@@ -24,20 +26,27 @@ _LIMITS = ("max_body_bytes", "max_reply_bytes", "max_pending_bytes")
 class HttpTransport:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         self._arguments = url, api_key, timeout
-        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
-        host = parts.netloc.rpartition("@")[2]
-        if parts.scheme not in ("http", "https") or not parts.hostname or not host.isprintable():
-            raise ValueError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
+        self._connections, host, root = self._locate(url, timeout)
         if api_key and not api_key.strip().isprintable():
             raise ValueError("the API key has a control character in it")
-        self._connections = Connections(parts, timeout)
-        self._root = quote(parts.path.rstrip("/"), "/%:@!$&'()*+,;=").encode()
+        self._root = quote(root, "/%:@!$&'()*+,;=").encode()
         self._headers = b"Host: %b\r\nAccept-Encoding: identity\r\n" % host.encode("idna")
         if api_key:
             self._headers += f"Authorization: Bearer {api_key.strip()}\r\n".encode()
 
+    def _locate(self, url: str, timeout: float) -> tuple[Connections, str, str]:
+        """The connections to this URL, its host, and the path that precedes each route."""
+        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        host = parts.netloc.rpartition("@")[2]
+        if parts.scheme not in ("http", "https") or not parts.hostname or not host.isprintable():
+            raise ValueError(f"{url!r} is not a URL such as http://127.0.0.1:8000 or unix:///run/ffnserve.sock")
+        tls = ssl.create_default_context() if parts.scheme == "https" else None
+        port = parts.port or (443 if tls else 80)
+        connect = partial(connect_to_host, parts.hostname, port, tls)
+        return Connections(f"{parts.scheme}://{parts.hostname}:{port}", connect, timeout), host, parts.path.rstrip("/")
+
     def __reduce__(self) -> tuple[object, ...]:
-        return HttpTransport, self._arguments
+        return type(self), self._arguments
 
     def close(self) -> None:
         self._connections.close()
@@ -61,13 +70,7 @@ class HttpTransport:
         target = _target(call, "transform", WIRE_TYPES[rows.dtype])
         if lengths is not None:
             target += f"&lengths={','.join(map(str, lengths))}"
-        reply = self._post(target, rows, out.nbytes)
-        if reply.content_type.partition(b";")[0].strip() != _RAW or sum(map(len, reply.chunks)) != out.nbytes:
-            raise self._not_ours(reply, f"{out.nbytes} bytes of {_RAW.decode()}")
-        room, start = out.view(np.uint8).ravel().data, 0
-        for chunk in reply.chunks:
-            room[start : start + len(chunk)] = chunk
-            start += len(chunk)
+        self._post(target, rows, out.nbytes, out)
 
     def neurons(self, call: Call, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
         target = _target(call, "neurons", WIRE_TYPES[rows.dtype])
@@ -101,20 +104,33 @@ class HttpTransport:
         head = b"GET %b%b HTTP/1.1\r\n%b\r\n" % (self._root, path.encode(), self._headers)
         return self._request((head,), _MAX_JSON_BYTES)
 
-    def _post(self, target: str, rows: Array, most_bytes: int) -> Reply:
-        head = b"POST %b%b HTTP/1.1\r\n%bContent-Type: %b\r\nContent-Length: %d\r\n\r\n" % (
-            self._root,
-            target.encode(),
-            self._headers,
-            _RAW,
-            rows.nbytes,
-        )
+    def _post(self, target: str, rows: Array, most_bytes: int, out: Array | None = None) -> Reply:
+        """If `out` is given, the reply must be raw rows, and they fill it."""
+        head = self._post_head(target, _RAW_TYPE, rows.nbytes)
         if rows.nbytes <= _JOINED_BYTES:
-            return self._request((head + rows.tobytes(),), most_bytes)
-        return self._request((head, np.ascontiguousarray(rows).view(np.uint8).ravel().data), most_bytes)
+            reply = self._request((head + rows.tobytes(),), most_bytes)
+        else:
+            reply = self._request((head, np.ascontiguousarray(rows).view(np.uint8).ravel().data), most_bytes)
+        if out is not None:
+            self._copy_body(reply, out)
+        return reply
+
+    def _post_head(self, target: str, headers: bytes, size: int) -> bytes:
+        line = b"POST %b%b HTTP/1.1\r\n" % (self._root, target.encode())
+        return b"%b%b%bContent-Length: %d\r\n\r\n" % (line, self._headers, headers, size)
+
+    def _copy_body(self, reply: Reply, out: Array) -> None:
+        if reply.content_type.partition(b";")[0].strip() != RAW or sum(map(len, reply.chunks)) != out.nbytes:
+            raise self._not_ours(reply, f"{out.nbytes} bytes of {RAW.decode()}")
+        room, start = out.view(np.uint8).ravel().data, 0
+        for chunk in reply.chunks:
+            room[start : start + len(chunk)] = chunk
+            start += len(chunk)
 
     def _request(self, parts: tuple[Body, ...], most_bytes: int) -> Reply:
-        reply = self._connections.request(parts, most_bytes)
+        return self._accepted(self._connections.request(parts, most_bytes))
+
+    def _accepted(self, reply: Reply) -> Reply:
         if reply.status != 200:
             raise _refusal(reply)
         return reply

@@ -28,7 +28,9 @@ class Job:
         *("queued", "rows", "sequences_taken", "started", "taken", "ticket", "tokens"),
     )
 
-    def __init__(self, ticket: Ticket, plan: Plan, rows: Array, lengths: Sequence[int] | None) -> None:
+    def __init__(
+        self, ticket: Ticket, plan: Plan, rows: Array, lengths: Sequence[int] | None, out: Array | None = None
+    ) -> None:
         self.ticket, self.plan = ticket, plan
         self.rows, self.lengths = rows, lengths
         self.tokens = len(rows)
@@ -37,7 +39,7 @@ class Job:
         self.queued = monotonic()
         self.started = self.compute_seconds = self.counted_until = 0.0
         self.done = False
-        self.output = NO_ROWS  # For a reading, each index is followed by its activation.
+        self.output = NO_ROWS if out is None else out  # For a reading, each index is followed by its activation.
         self.error: RequestError | None = None
         self.choices: list[Array] | None = None  # If this is a list, each batch adds the experts that its rows chose.
 
@@ -77,7 +79,7 @@ def _run(batch: Batch) -> Failures:
         if suspect and not all_finite(output[:, :columns]):
             row = start + int(np.isfinite(output[:, :columns]).all(axis=1).argmin())
             failures.append((job, _not_finite(row, output)))
-        elif stop - start == job.tokens:
+        elif stop - start == job.tokens and job.output is NO_ROWS:
             job.output = output
         else:
             with _MAKING_OUTPUT:

@@ -105,13 +105,18 @@ class Service:
         if size > self._max_reply_bytes:
             raise too_large("reply", size, "--max-reply-bytes", self._max_reply_bytes)
 
-    def run(self, ticket: Ticket, plan: Plan, rows: Array, lengths: Lengths) -> Steps[Result]:
-        """The plan holds the request to one version of its model. The ticket must hold the bytes of `rows`."""
+    def run(self, ticket: Ticket, plan: Plan, rows: Array, lengths: Lengths, out: Array | None = None) -> Steps[Result]:
+        """The plan holds the request to one version of its model. The ticket must hold the bytes of `rows`.
+
+        With `out`, which is [tokens, d_out] in float32, the result is put there. If the request fails, a batch may
+        still write to it afterwards.
+        """
         tokens, width = rows.shape
         if width != plan.d_in:
             raise wrong_width(width, plan.model_name, plan.d_in)
-        # A reading has an index beside each activation, and the two are then copied apart.
-        ticket.hold(tokens * plan.result_width * (16 if plan.reading else 4))
+        if out is None:
+            # A reading has an index beside each activation, and the two are then copied apart.
+            ticket.hold(tokens * plan.result_width * (16 if plan.reading else 4))
         sequences = None
         if lengths is not None or plan.is_sequence:
             sequences = yield from ticket.compute(tokens, sequence_lengths, plan, tokens, lengths)
@@ -122,7 +127,7 @@ class Service:
         elif rows.size > LARGE_BYTES or not all_finite(rows):
             yield from ticket.compute(rows.nbytes, finite_rows, rows, half_types)
 
-        job = Job(ticket, plan, rows, sequences)
+        job = Job(ticket, plan, rows, sequences, out)
         if plan.router and self.settings.expert_metrics:
             job.choices = []
         if tokens:

@@ -48,9 +48,21 @@ class Ledger:
         self.limit, self.metrics = limit, metrics
         self.held = 0  # These bytes are being received, computed or sent.
         self.reserved = 0  # These are promised to requests that are still arriving.
+        self.shared = 0  # Of the bytes held, these are memory that connections share with their clients.
         self.tickets: set[Ticket] = set()
         self.ticking = False
         self.observers: list[Observer] = []
+
+    def hold_shared(self, size: int) -> None:
+        """Idle connections keep their memory, so together they may have only half of the budget."""
+        if self.held + self.reserved + size > self.limit or self.shared + size > self.limit // 2:
+            raise overloaded()
+        self.held += size
+        self.shared += size
+
+    def release_shared(self, size: int) -> None:
+        self.held -= size
+        self.shared -= size
 
     def report(self, record: Record, outcome: str) -> None:
         """Tells the observers of a request that has ended."""

@@ -19,6 +19,8 @@ class Program(Hashable, Protocol):
     d_out: int
     d_hidden: int  # This is 0 unless the program edits or reads the hidden layer.
     widest: int  # Its largest tensor has this many values for each token.
+    # Whether it could fault if another process rewrote its rows during a run. Otherwise only their results suffer.
+    needs_steady_rows: bool
 
     def run(self, x: Rows, **extras: Array) -> Array:
         """[tokens, d_in] -> [tokens, d_out], or [sequences, tokens, d_in] -> [sequences, tokens, d_out]
@@ -43,6 +45,8 @@ class SessionChain:
 
     def __post_init__(self) -> None:
         self.widest = max(self.d_in, *(step.widest for step in self.steps))
+        # Some of onnxruntime's operators trust two readings of a value to agree. A card reads its own copy.
+        self.needs_steady_rows = self.device.name == "cpu"
         self._chain = self.device.chain(self.steps)
 
     def run(self, x: Rows, **extras: Array) -> Array:

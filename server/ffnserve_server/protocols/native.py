@@ -1,9 +1,11 @@
 """The inference routes of /v1: `transform`, `neurons` and `experts`."""
 
+import numpy as np
+
 from ..core.request import FLOAT32, Result
 from ..core.service import Service
 from ..core.ticket import Steps, Ticket
-from ..errors import RequestError, quoted
+from ..errors import RequestError, quoted, too_large
 from . import estimates
 from .codecs import (
     JSON,
@@ -70,6 +72,33 @@ class NativeCall:
 
     def answer(self, ticket: Ticket, body: Body) -> Steps[Reply]:
         return self._answer_plainly(ticket, body) if self._is_plain else self._answer_with_conversions(ticket, body)
+
+    def answer_in_place(self, ticket: Ticket, shared: memoryview, room: memoryview) -> Steps[tuple[Reply, int]]:
+        """`answer`, for raw rows in memory that the caller can still write to. The budget counts that memory already.
+
+        A raw result is put in `room`, and not in the reply. This gives the reply, and how many bytes it put there.
+        """
+        if self._media_type != RAW or self._compression:
+            raise RequestError("unsupported_encoding", f"shared memory holds only {RAW.decode()}, uncompressed")
+        service, plan = self._service, self._plan
+        service.check_body_size(len(shared), is_json=False)
+        rows = decode_raw(shared, self._raw_type, self._expected)
+        size = 0 if plan.reading else len(rows) * self._width * rows.itemsize
+        service.check_reply_size(size)
+        if size > len(room):
+            raise too_large("result", size, "the shared memory after the rows", len(room))
+        if plan.key.program.needs_steady_rows:
+            ticket.hold(rows.nbytes)
+            rows = yield from ticket.compute(rows.nbytes, rows.copy)
+        if self._is_plain:
+            out = np.ndarray((len(rows), self._width), FLOAT32, room)
+            result = yield from service.run(ticket, plan, rows, self._lengths, out)
+            return Reply(200, result_headers(RAW, result), (b"",)), size
+        reply = yield from self._answer_with_conversions(ticket, raw_bytes(rows))
+        if plan.reading:
+            return reply, 0
+        yield from ticket.compute(size, np.copyto, np.asarray(room[:size]), np.frombuffer(reply.chunks[0], np.uint8))
+        return reply._replace(chunks=(b"",)), size
 
     def _answer_plainly(self, ticket: Ticket, body: Body) -> Steps[Reply]:
         """Raw float32 is what the service takes and gives, so the usual request has nothing to convert."""

@@ -34,6 +34,7 @@ class Kernels:
 
 class KernelProgram:
     kind: Kind = "position_wise"
+    needs_steady_rows = False
 
     def __init__(
         self, kernels: Kernels, steps: Sequence[Step], weights: int, d_in: int, d_out: int, d_hidden: int = 0

@@ -17,6 +17,7 @@ from ...protocols.status import error_reply
 from .exchange import Exchange, InferenceExchange, request_id
 from .gateway import Gateway, Peer
 from .parser import Message, RequestParser
+from .shared_memory import SharedMemory
 from .writer import Writer
 
 # This is longer than the 60 s of common load balancers, so that they close an idle connection first.
@@ -38,6 +39,7 @@ class Shared:
     """What the connections of one listener have in common."""
 
     gateway: Gateway
+    is_same_host: bool
     # Each read is used up or copied before the next, so one buffer serves all.
     read_buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(_READ_BYTES)))
     drop_buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(_DROP_BYTES)))
@@ -72,8 +74,11 @@ class Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._writer = Writer(self._transport)
-        address = transport.get_extra_info("peername")
-        self._peer = Peer("http", address[0]) if isinstance(address, tuple) else Peer("unix")
+        if self._shared.is_same_host:
+            self._peer = Peer("unix", memory=SharedMemory(self._gateway.service, transport))
+        else:
+            address = transport.get_extra_info("peername")
+            self._peer = Peer("http", address[0] if address else "")
         self._connections.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -81,6 +86,8 @@ class Connection(asyncio.BufferedProtocol):
         self._shared.large_heads.discard(self)
         self._give_up()
         self._parser.close()
+        if self._peer.memory:
+            self._peer.memory.release()
 
     def eof_received(self) -> None:
         """A caller that closes its own side cannot be told from one that has gone, so it counts as gone."""

@@ -19,6 +19,7 @@ from ...protocols.messages import BODY_HEADERS, Call, Head, Reply
 from ...protocols.options import SHORT_TEXT_BYTES, hold_parsed
 from ...protocols.status import error_reply
 from .exchange import Exchange, InferenceExchange, OtherExchange, Responder, Send, request_id
+from .shared_memory import MEMORY_PATH, SHARED_MEMORY, SharedExchange, SharedMemory
 
 # It takes the service, the head, and then the path's parameters in order. The first of those is the model.
 CallMaker = Callable[..., Call]
@@ -43,6 +44,7 @@ class Peer(NamedTuple):
 
     transport: str = "http"
     address: str = ""
+    memory: SharedMemory | None = None  # Only a connection on the same-host socket has this.
 
 
 _UNKNOWN_PEER = Peer()
@@ -76,7 +78,8 @@ class Gateway:
             match = self._match(head.path)
             if not match:
                 on_close = partial(self._report_other, record) if record else None
-                return OtherExchange(self._answer_other, head, request_id, send, on_close)
+                respond = peer.memory.grant if peer.memory and head.path == MEMORY_PATH else self._answer_other
+                return OtherExchange(respond, head, request_id, send, on_close)
             call = self._make_call(head, *match, request_id, record)
             if sum(len(text) for text in key if text) <= SHORT_TEXT_BYTES:
                 if len(kept) == _MAX_KEPT_CALLS:
@@ -92,6 +95,8 @@ class Gateway:
             except RequestError as error:
                 ticket.close(error.code)
                 raise
+        if SHARED_MEMORY in headers:
+            return SharedExchange(call, ticket, peer.memory, headers[SHARED_MEMORY])
         return InferenceExchange(service, call, ticket)
 
     def open_head(self, head: Head, request_id: bytes, send: Send) -> Exchange:

@@ -28,7 +28,7 @@ class HttpListener:
     def __init__(self, gateway: Gateway, listening: socket.socket, with_tls: bool = False) -> None:
         """`with_tls` says whether the server's certificate, if it has one, is for this socket."""
         self._settings, self._listening = gateway.service.settings, listening
-        self._shared = Shared(gateway)
+        self._shared = Shared(gateway, listening.family == socket.AF_UNIX)
         self._accepting: set[asyncio.Task[None]] = set()
         config = uvicorn.Config(
             as_application(gateway),

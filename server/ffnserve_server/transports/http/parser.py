@@ -11,7 +11,7 @@ _KEPT_HEADERS = frozenset(
     (
         *BODY_HEADERS,
         *(b"authorization", b"connection", b"content-length", b"expect", b"transfer-encoding", b"x-request-id"),
-        *(b"traceparent", b"tracestate"),
+        *(b"shared-memory", b"traceparent", b"tracestate"),
     )
 )
 # When one of these comes twice, it means both values. Keeping only one would misread the body.
