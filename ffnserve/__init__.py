@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         NotFoundError,
         UnavailableError,
     )
+    from .local_client import LocalClient
     from .offloading import load_offloaded, offload
 
 __all__ = [
@@ -24,13 +25,20 @@ __all__ = [
     "DeadlineError",
     "FfnserveError",
     "InvalidRequestError",
+    "LocalClient",
     "ModelChangedError",
     "NotFoundError",
     "UnavailableError",
     "load_offloaded",
     "offload",
 ]
-_HOMES = {"AsyncClient": "async_client", "Client": "client", "load_offloaded": "offloading", "offload": "offloading"}
+_HOMES = {
+    "AsyncClient": "async_client",
+    "Client": "client",
+    "LocalClient": "local_client",
+    "load_offloaded": "offloading",
+    "offload": "offloading",
+}
 
 if not TYPE_CHECKING:
     # On first use, because the command must set NumPy's thread count before anything imports it.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, FilePath, HttpUrl, PositiveInt, SecretStr, ValidationInfo, field_validator, model_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from ..engine import Engine, available_threads
 from ..format.selection import parse_selection
@@ -133,6 +133,16 @@ class Settings(BaseSettings):
     def _devices(self) -> list[str]:
         kind, _, indices = self.device.partition(":")
         return [f"{kind}:{index}" for index in indices.split(",")] if indices else [kind]
+
+
+class ExplicitSettings(Settings):
+    """It reads no variables. Those that were set for a server must not change the answers of another program."""
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: object, **__: object
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)
 
 
 def warn_of_empty_variables(settings: Settings) -> None:

@@ -122,7 +122,7 @@ class Neuron(BaseModel):
     tokens: list[Token] | None = Field(None, description="Those that it promotes most, if exported with --vocab")
 
     @classmethod
-    def of(cls, name: str, model: Model, layer: str, index: int) -> Self:
+    def of(cls, name: str, model: Model, layer: str | None, index: int) -> Self:
         """It may read files, so it must not be called on the event loop."""
         loaded = model.hidden_layer(name, layer)
         if not 0 <= index < (count := loaded.spec.d_hidden or 0):

@@ -112,7 +112,7 @@ class Options(CommonOptions):
 
 class NeuronOptions(Options):
     top_k: int | None = Field(None, ge=1, description="The largest by absolute value, descending; 10 unless given")
-    neurons: Counts | None = Field(None, description="These neurons, in place of top_k")
+    neurons: Counts | None = Field(None, min_length=1, description="These neurons, in place of top_k")
 
     @model_validator(mode="after")
     def _one_choice(self) -> Self:
