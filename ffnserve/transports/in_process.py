@@ -17,7 +17,7 @@ from ffnserve_server.core.settings import Settings
 from ffnserve_server.errors import RequestError
 from ffnserve_server.protocols.arrays import ArrayCall
 from ffnserve_server.protocols.descriptions import ModelInfo, ModelList, Neuron
-from ffnserve_server.protocols.options import CommonOptions, ExpertOptions, NeuronOptions, Options, validated
+from ffnserve_server.protocols.options import CommonOptions, ExpertOptions, NeuronOptions, Options
 from ffnserve_server.protocols.status import STATUSES
 from ffnserve_server.runtime.embedded import EmbeddedService
 
@@ -112,8 +112,8 @@ class InProcessTransport:
     def _infer(
         self, call: Call, kind: type[CommonOptions], given: dict[str, Any], rows: Array, out: Array | None = None
     ) -> Result:
-        options = validated(kind, {"part": call.part, "fingerprint": call.fingerprint, **given})
-        return self.open().infer(ArrayCall(call.model, call.layer, options, rows, out))
+        options = {"part": call.part, "fingerprint": call.fingerprint, **given}
+        return self.open().infer(ArrayCall(call.model, call.layer, kind, options, rows, out))
 
     def _service_with(self, model: str) -> Service:
         """Every call begins with a description, so this keeps one job from mixing versions across its processes."""

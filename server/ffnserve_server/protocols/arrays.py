@@ -9,21 +9,23 @@ from ..core.service import Service
 from ..core.ticket import Steps, Ticket
 from ..engine import Array
 from .embeddings import Embeddings
-from .options import CommonOptions
+from .options import CommonOptions, validated
 
 
 class ArrayCall(NamedTuple):
     model: str
     layer: str | None
-    options: CommonOptions
+    kind: type[CommonOptions]  # This says which of the routes it stands for.
+    options: dict[str, object]
     rows: Array  # [tokens, d_in]
     out: Array | None  # [tokens, d_out] in the type of the rows, unless the call reads neurons or experts
 
     def answer(self, service: Service, ticket: Ticket) -> Steps[Result]:
         """The limits count the rows as a body, and `out` as a reply."""
-        rows, out, lengths = self.rows, self.out, self.options.lengths
-        plan = service.model(self.model).plan(self.options.request(self.model, self.layer))
+        model = service.model(self.model)
         ticket.model_name = self.model
+        request = validated(self.kind, self.options).request(self.model, self.layer)
+        plan, rows, out, lengths = model.plan(request), self.rows, self.out, request.lengths
         service.check_body_size(rows.nbytes, is_json=False)
         out_bytes = 0 if out is None else out.nbytes
         service.check_reply_size(out_bytes)

@@ -48,8 +48,8 @@ class InferRequest:
         named = NamedModel.of(model, self.model_name, self._layer, self._message.model_version or VERSION)
         envelope = self._envelope()
         values = self._values(envelope.inputs[0], ticket)
-        output = yield from named.infer(service, ticket, envelope, values, ReplySize(other_bytes=len(self.id)))
-        ticket.hold(2 * output.rows.nbytes)  # grpcio takes one string of bytes, and copies that.
+        size = ReplySize(other_bytes=len(self.id), copies=2)  # grpcio takes one string of bytes, and copies that.
+        output = yield from named.infer(service, ticket, envelope, values, size)
         parts = _reply_parts(named, envelope, output, in_stream)
         return (yield from ticket.compute(output.rows.nbytes, b"".join, parts))
 

@@ -1,0 +1,188 @@
+"""What must hold on every transport: the answers, errors, limits, key, batching, metrics and draining."""
+
+from concurrent.futures import Future
+
+import numpy as np
+import pytest
+import torch
+
+from ffnserve import FfnserveError
+from tests.support import Hold, computed, queued, row_error, rows, until
+from tests.transports.ways import REMOTE, WAYS, opened
+
+every_way = pytest.mark.parametrize("name", WAYS)
+
+
+@pytest.fixture(scope="module", params=WAYS)
+def way(request, repository):
+    with opened(request.param, repository, max_batch_tokens=64) as way:
+        yield way
+
+
+@pytest.fixture
+def paused(name, repository, monkeypatch, pool, request):
+    """Its engine is inside a first request, `first`, and runs on only when the test lets it."""
+    with opened(name, repository / "block", **getattr(request, "param", {})) as way:
+        way.hold = Hold(monkeypatch)
+        way.first = pool.submit(way.send, "block", rows(1, 8))
+        until(lambda: way.hold.batches)
+        yield way
+        way.hold.release()
+        way.first.exception()
+
+
+def refusal(call, *arguments, **named):
+    with pytest.raises(FfnserveError) as caught:
+        call.result() if isinstance(call, Future) else call(*arguments, **named)
+    return caught.value
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 3000])
+@pytest.mark.parametrize("model", ["block", "narrow", "own"])
+def test_the_answer_is_pytorchs(way, modules, model, tokens):
+    x = rows(tokens, 8, seed=tokens)
+    assert row_error(way.send(model, x), computed(modules[model], x)) < 1e-5
+
+
+def test_sequences_stay_apart(way, modules):
+    x, lengths = rows(19, 8), [12, 2, 5]
+    expected = [computed(modules["amlp"], sequence[None])[0] for sequence in np.split(x, np.cumsum(lengths)[:-1])]
+    assert row_error(way.send("amlp", x, lengths=lengths), np.concatenate(expected)) < 1e-5
+
+
+def test_a_layer_a_part_and_an_edit_are_obeyed(way, modules):
+    x, mlp = rows(5, 8), modules["block"].mlp
+    assert row_error(way.send("block", x, layer="0", part="mlp"), computed(mlp, x)) < 1e-5
+    with mlp.down_proj.register_forward_pre_hook(lambda _, given: given[0].index_fill(-1, torch.tensor([3]), 4.5)):
+        assert row_error(way.send("block", x, part="mlp", edit=((3, 4.5),)), computed(mlp, x)) < 1e-5
+
+
+def test_float16_comes_back_as_float16_or_is_refused(way):
+    x = rows(5, 8).astype("float16")
+    y = way.send("block", x)
+    assert y.dtype == x.dtype and (y == way.send("block", x.astype("float32")).astype("float16")).all()
+    assert refusal(way.send, "block", x, edit=((3, 1e9),)).code == "non_finite_result"
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "code", "phrase"),
+    [
+        ("absent", {}, "unknown_model", "the models are"),
+        ("block", {"layer": "4"}, "unknown_layer", 'no layer "4"'),
+        ("block", {"fingerprint": "old"}, "wrong_fingerprint", "has been replaced"),
+        ("block", {"part": "middle"}, "bad_option", '"part"'),
+        ("block", {"edit": ((32, 0.0),)}, "bad_option", "no neuron 32"),
+        ("block", {"edit": ((3, np.nan),)}, "bad_option", '"edit"'),
+        ("own", {"edit": ((0, 0.0),)}, "no_hidden_layer", "no single hidden layer"),
+        ("amlp", {"lengths": [13]}, "wrong_length", "at most 12"),
+        ("amlp", {"lengths": [3, 4]}, "wrong_length", "add up to 7"),
+    ],
+)
+def test_a_mistake_has_the_same_code_and_words_and_is_counted(way, model, options, code, phrase):
+    before = way.count(code)
+    error = refusal(way.send, model, rows(13, 8), **options)
+    assert error.code == code and phrase in str(error)
+    assert (way.count(code), way.held()) == (before + 1, 0)
+    assert way.send("block", rows(1, 8)).shape == (1, 8)
+
+
+def test_a_value_that_is_not_finite_is_named(way):
+    x = rows(9, 8)
+    x[6, 2] = np.inf
+    error = refusal(way.send, "block", x)
+    assert error.code == "non_finite_input" and "token 6 has inf at index 2" in str(error)
+
+
+@every_way
+def test_requests_tokens_and_latency_are_counted_and_observed(name, repository):
+    with opened(name, repository / "block") as way:
+        records, metrics = [], way.service.metrics
+        way.service.observers.append(records.append)
+        for tokens in (3, 40):
+            way.send("block", rows(tokens, 8))
+        until(lambda: metrics.tokens["block"] == 43)
+        assert metrics.requests["block", "ok"] == 2 and way.held() == 0
+        assert ("request_seconds", "_count", {"model": "block"}, 2) in list(metrics.samples())
+        seen = [(each.transport, each.model, each.tokens, each.outcome) for each in records if each.is_inference]
+        transport = {"socket": "unix", "shared memory": "unix", "grpc stream": "grpc"}.get(name, name)
+        # A LocalClient has neither an access log nor traces.
+        assert seen == ([] if name == "local" else [(transport, "block", 3, "ok"), (transport, "block", 40, "ok")])
+        assert bool(way.service.ledger.shared) == (name == "shared memory")
+
+
+@pytest.mark.parametrize("name", REMOTE)
+def test_the_key_is_asked_for(name, repository):
+    for key in (None, "wrong"):
+        with opened(name, repository / "block", key, api_key="right") as way:
+            assert refusal(way.send, "block", rows(2, 8)).code == "unauthorized"
+            assert way.count("unauthorized") == 1 and way.service.ledger.held == 0
+    with opened(name, repository / "block", "right", api_key="right") as way:
+        assert way.send("block", rows(2, 8)).shape == (2, 8)
+
+
+@every_way
+@pytest.mark.parametrize("limit", ["max_body_bytes", "max_reply_bytes"])
+def test_a_limit_admits_its_own_size_and_names_its_flag_beyond(name, repository, limit):
+    with opened(name, repository / "block", **{limit: 100 * 32}) as way:
+        assert len(way.send("block", rows(99, 8))) == 99
+        error = refusal(way.send, "block", rows(101, 8))
+        assert error.code == "too_large" and f"--{limit.replace('_', '-')}" in str(error)
+
+
+@every_way
+def test_a_request_that_can_never_fit_the_budget_is_too_large(name, repository):
+    with opened(name, repository / "block", max_pending_bytes=1 << 20) as way:
+        error = refusal(way.send, "block", rows(20_000, 8))
+        assert error.code == "too_large" and "--max-pending-bytes" in str(error)
+        assert way.held() == 0
+
+
+@every_way
+@pytest.mark.parametrize("paused", [{"max_pending_bytes": 4 << 20}], indirect=True)
+def test_a_full_server_turns_callers_away_and_answers_those_it_took(paused, pool, modules):
+    x, calls = rows(10_000, 8), []
+    while not (calls and calls[-1].done()):
+        calls.append(pool.submit(paused.send, "block", x))
+        until(lambda: calls[-1].done() or queued(paused) == 1 + len(calls))
+        assert paused.service.ledger.held <= 4 << 20
+    assert refusal(calls.pop()).code == "overloaded" and len(calls) >= 3
+    paused.hold.release()
+    for call in calls:
+        assert row_error(call.result(), computed(modules["block"], x)) < 1e-5
+
+
+@every_way
+@pytest.mark.parametrize("paused", [{"timeout": 0.3}], indirect=True)
+def test_a_request_that_passes_its_deadline_is_told_so_and_never_runs(paused):
+    assert refusal(paused.send, "block", rows(5, 8)).code == "deadline"
+    paused.hold.release()
+    paused.send("block", rows(2, 8))
+    assert paused.hold.batches == [(1,), (2,)]
+
+
+@every_way
+def test_callers_share_a_batch_and_only_the_one_at_fault_fails(paused, pool, modules):
+    inputs = [rows(tokens, 8, seed=tokens) for tokens in (2, 3, 4, 5)]
+    paused.hold.fail_on = inputs[2][0, 0]
+    calls = [pool.submit(paused.send, "block", x) for x in inputs]
+    until(lambda: queued(paused) == 5)
+    paused.hold.release()
+    error = refusal(calls.pop(2))
+    assert error.code == "internal" and "secret" not in str(error)
+    for call, x in zip(calls, inputs[:2] + inputs[3:], strict=True):
+        assert row_error(call.result(), computed(modules["block"], x)) < 1e-5
+    assert paused.hold.batches[1] == (14,)
+
+
+@every_way
+def test_stopping_answers_what_was_admitted_and_turns_newcomers_away(name, paused, pool, modules):
+    x = rows(6, 8)
+    waiting = pool.submit(paused.send, "block", x)
+    until(lambda: queued(paused) == 2)
+    paused.stop()
+    until(lambda: paused.service.state == "draining")
+    if name != "local":  # A LocalClient that is used again loads again.
+        assert refusal(paused.send, "block", x).code == "draining"
+    paused.hold.release()
+    assert row_error(waiting.result(), computed(modules["block"], x)) < 1e-5
+    assert paused.first.result().shape == (1, 8)

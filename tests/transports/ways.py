@@ -1,0 +1,122 @@
+"""One way to send rows through each transport, so that one suite can hold them all to the same behaviour."""
+
+import tempfile
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import grpc
+import numpy as np
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from ffnserve import FfnserveError, LocalClient
+from ffnserve.transports import Call, same_host
+from tests.support import hosted
+
+REMOTE = ["http", "socket", "shared memory", "grpc", "grpc stream"]
+WAYS = [*REMOTE, "local"]
+UNLIMITED = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
+
+
+@contextmanager
+def socket_path():
+    """A socket's path may have only about a hundred bytes, which pytest's folders can pass."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder, "socket")
+
+
+def infer_request(model, x, request_id="", **parameters):
+    """Triton's own message, with the rows as raw contents."""
+    request = service_pb2.ModelInferRequest(model_name=model, id=request_id, raw_input_contents=[x.tobytes()])
+    request.inputs.add(name="embeddings", datatype=f"FP{8 * x.itemsize}", shape=x.shape)
+    for name, value in parameters.items():
+        request.parameters[name].string_param = value
+    return request
+
+
+def output_of(reply):
+    described = reply.outputs[0]
+    return np.frombuffer(reply.raw_output_contents[0], f"float{described.datatype[2:]}").reshape(described.shape)
+
+
+@contextmanager
+def stub_for(address, **options):
+    with grpc.insecure_channel(address, UNLIMITED, **options) as channel:
+        yield service_pb2_grpc.GRPCInferenceServiceStub(channel)
+
+
+class Way:
+    """`send` makes one request, once. A refusal is an FfnserveError with the server's code."""
+
+    def __init__(self, service):
+        self.service = service
+
+    def fingerprint(self, model):
+        found = self.service.repository.models.get(model)
+        return found.manifest.fingerprint if found else "none"
+
+    def count(self, outcome):
+        return sum(count for (_, ended), count in list(self.service.metrics.requests.items()) if ended == outcome)
+
+    def held(self):
+        """The bytes that requests hold, without what idle connections share."""
+        return self.service.ledger.held - self.service.ledger.shared
+
+
+class ByClient(Way):
+    def __init__(self, service, transport):
+        super().__init__(service)
+        self.transport = transport
+
+    def send(self, model, x, layer=None, part="block", lengths=None, edit=(), fingerprint=None):
+        out = np.empty((len(x), 3 if model == "narrow" else 8), x.dtype)
+        self.transport.transform(
+            Call(model, layer, part, edit, fingerprint or self.fingerprint(model)), x, lengths, out
+        )
+        return out
+
+
+class ByGrpc(Way):
+    def __init__(self, service, stub, key, in_stream):
+        super().__init__(service)
+        self._stub, self._in_stream = stub, in_stream
+        self._metadata = [("authorization", f"Bearer {key}")] if key else []
+
+    def send(self, model, x, layer=None, lengths=None, edit=(), **parameters):
+        if lengths is not None:
+            parameters["lengths"] = ",".join(map(str, lengths))
+        if edit:
+            parameters["edit"] = ",".join(f"{index}:{value}" for index, value in edit)
+        request = infer_request(model if layer is None else f"{model}/layers/{layer}", x, **parameters)
+        try:
+            if not self._in_stream:
+                return output_of(self._stub.ModelInfer(request, metadata=self._metadata))
+            (reply,) = self._stub.ModelStreamInfer(iter([request]), metadata=self._metadata)
+        except grpc.RpcError as error:
+            raise FfnserveError(error.details(), dict(error.trailing_metadata()).get("x-error-code")) from None
+        if reply.error_message:
+            raise FfnserveError(reply.error_message, reply.infer_response.parameters["code"].string_param)
+        return output_of(reply.infer_response)
+
+
+@contextmanager
+def opened(name, source, key=None, **settings):
+    """A service with these settings, and the way to it. `key` is the one that the caller sends."""
+    with ExitStack() as stack:
+        if name == "local":
+            client = stack.enter_context(LocalClient(source, device="cpu", threads=1, **settings))
+            embedded = client._transport.open()
+            way = ByClient(embedded.service, client._transport)
+            way.stop = embedded.stop
+        else:
+            path = stack.enter_context(socket_path())
+            port = {"grpc_port": 0} if name.startswith("grpc") else {}
+            server = stack.enter_context(hosted(source, uds=path, **port, **settings))
+            if port:
+                way = ByGrpc(server.service, stack.enter_context(stub_for(server.grpc)), key, name == "grpc stream")
+            else:
+                stack.enter_context(patch.object(same_host, "_LEAST_SHARED_BYTES", 1 << 60 if name == "socket" else 0))
+                transport = same_host.transport_for(server.url if name == "http" else f"unix://{path}", key, 60)
+                way = ByClient(server.service, stack.enter_context(closing(transport)))
+            way.stop = lambda: setattr(server.worker, "stopping", True)
+        yield way
