@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Sequence
 from time import monotonic
+from typing import Any
 
 import numpy as np
 
@@ -62,7 +63,11 @@ def run_batch(batch: Batch) -> Failures:
 def _run(batch: Batch) -> Failures:
     key = batch[0].job.plan.key
     inputs = [job.rows if stop - start == job.tokens else job.rows[start:stop] for job, start, stop in batch]
-    if key.edits or key.reads:
+    room = _room_for(batch[0], key) if len(batch) == 1 else None
+    if room is not None:
+        y = key.program.run(inputs, out=room)
+        outputs = [y]
+    elif key.edits or key.reads:
         y, outputs = _run_on_neurons(key, inputs, [piece.job for piece in batch])
     elif key.program.kind == "sequence":
         y, outputs = _run_padded(key.program, inputs)
@@ -81,12 +86,24 @@ def _run(batch: Batch) -> Failures:
             failures.append((job, _not_finite(row, output)))
         elif stop - start == job.tokens and job.output is NO_ROWS:
             job.output = output
-        else:
-            with _MAKING_OUTPUT:
-                if job.output is NO_ROWS:
-                    job.output = np.empty((job.tokens, output.shape[1]), output.dtype)
-            job.output[start:stop] = output
+        elif room is None:
+            _whole_output(job, output.shape[1], output.dtype)[start:stop] = output
     return failures
+
+
+def _room_for(piece: Piece[Job], key: BatchKey) -> Array | None:
+    """The piece's place in its job's output, if the program can write there and so save a copy."""
+    job, start, stop = piece
+    if (stop - start == job.tokens and job.output is NO_ROWS) or key.edits or key.reads or not key.program.takes_out:
+        return None
+    return _whole_output(job, key.program.d_out, FLOAT32)[start:stop]
+
+
+def _whole_output(job: Job, width: int, dtype: np.dtype[Any]) -> Array:
+    with _MAKING_OUTPUT:
+        if job.output is NO_ROWS:
+            job.output = np.empty((job.tokens, width), dtype)
+        return job.output
 
 
 def _note_choices(batch: Batch, inputs: list[Array]) -> None:

@@ -21,6 +21,7 @@ class Program(Hashable, Protocol):
     widest: int  # Its largest tensor has this many values for each token.
     # Whether it could fault if another process rewrote its rows during a run. Otherwise only their results suffer.
     needs_steady_rows: bool
+    takes_out: bool  # Whether `run` can be given `out`, a contiguous array of float32 in which to put its rows.
 
     def run(self, x: Rows, **extras: Array) -> Array:
         """[tokens, d_in] -> [tokens, d_out], or [sequences, tokens, d_in] -> [sequences, tokens, d_out]
@@ -42,6 +43,7 @@ class SessionChain:
     d_in: int
     d_out: int
     d_hidden: int = 0
+    takes_out = False
 
     def __post_init__(self) -> None:
         self.widest = max(self.d_in, *(step.widest for step in self.steps))

@@ -35,6 +35,7 @@ class Kernels:
 class KernelProgram:
     kind: Kind = "position_wise"
     needs_steady_rows = False
+    takes_out = True
 
     def __init__(
         self, kernels: Kernels, steps: Sequence[Step], weights: int, d_in: int, d_out: int, d_hidden: int = 0
@@ -53,7 +54,11 @@ class KernelProgram:
         if x.shape != (tokens, self.d_in):
             raise ValueError(f"the rows have shape {list(x.shape)}, and the layer takes a width of {self.d_in}")
         reads = "chosen" in extras
-        y = memory.output((tokens, self.d_hidden if reads else self.d_out))
+        shape = tokens, self.d_hidden if reads else self.d_out
+        if (y := extras.get("out")) is None:
+            y = memory.output(shape)
+        elif y.shape != shape or y.dtype != np.float32 or not y.flags.c_contiguous:
+            raise ValueError(f"the result needs contiguous float32 of shape {list(shape)}")
         helpers = min(
             kernels.pool.helpers, max(0, (tokens + _TOKENS_PER_READ) * self._weights // _PRODUCTS_PER_THREAD - 1)
         )
