@@ -28,9 +28,6 @@ _BY_HTTP_STATUS = {
 }
 # Clients refuse trailers of over 8 KB, and a character may take twelve bytes there.
 _LONGEST_DETAILS = 600
-# grpcio does not tell how much of a reply has been taken, so a reader gets this long, and a second for each MiB.
-STALL_SECONDS = 30
-_UPLOADS_AT_ONCE, _UPLOAD_TURN_SECONDS = 8, 1
 
 
 class Call:
@@ -55,11 +52,10 @@ class Call:
         return message if isinstance(message, bytes) else None
 
     async def write(self, message: bytes) -> None:
-        """Raises CancelledError, which drops the call, if the caller does not take it."""
+        """Raises CancelledError if the caller has gone. grpcio cannot take a message back, so it waits until then."""
         try:
-            async with asyncio.timeout(STALL_SECONDS + (len(message) >> 20)):
-                await self.context.write(message)
-        except (TimeoutError, grpc.aio.InternalError):
+            await self.context.write(message)
+        except grpc.aio.InternalError:
             raise asyncio.CancelledError from None
 
     def succeed(self) -> None:
@@ -70,30 +66,3 @@ class Call:
         await self.context.abort(
             status or _BY_HTTP_STATUS[STATUSES[error.code]], str(error)[:_LONGEST_DETAILS], trailers
         )
-
-
-class Uploads:
-    """grpcio gives a message whole, and says nothing of its size before, so the budget cannot count it as it arrives.
-
-    Only a few are therefore read at once. One that is slow gives up its turn, so that it cannot hold up the others.
-    """
-
-    def __init__(self) -> None:
-        self._turns = asyncio.Semaphore(_UPLOADS_AT_ONCE)
-
-    async def read(self, call: Call) -> bytes | None:
-        await self._turns.acquire()
-        has_turn = True
-
-        def give_up_turn() -> None:
-            nonlocal has_turn
-            if has_turn:
-                has_turn = False
-                self._turns.release()
-
-        timer = asyncio.get_running_loop().call_later(_UPLOAD_TURN_SECONDS, give_up_turn)
-        try:
-            return await call.read()
-        finally:
-            timer.cancel()
-            give_up_turn()

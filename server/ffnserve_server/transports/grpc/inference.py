@@ -4,10 +4,14 @@ import asyncio
 
 from ...errors import RequestError
 from ...protocols.grpc.inference import InferRequest, stream_error
-from .call import Call, Uploads
+from .call import Call
+from .uploads import Uploads
 
 # A stream reads no further while this many of its requests wait for their replies to leave.
 _IN_FLIGHT = 64
+# grpcio does not tell how much of a reply has been taken, so a reader gets this long, and a second for each MiB.
+STALL_SECONDS = 30
+_CANCELLATION_SECONDS = 0.5
 
 
 class _Request:
@@ -72,7 +76,10 @@ async def infer(call: Call, uploads: Uploads) -> None:
 
 
 async def _read_into(request: _Request, call: Call, uploads: Uploads) -> None:
-    request.start(await uploads.read(call), in_stream=False)
+    if (data := await uploads.read(call)) is None:
+        # When a caller has gone, grpcio first says that it has no more to send, and only then cancels the call.
+        await asyncio.sleep(_CANCELLATION_SECONDS)
+    request.start(data, in_stream=False)
 
 
 class Stream:
@@ -84,6 +91,7 @@ class Stream:
         # Each entry is a request, or the reply to one that was not admitted. None ends the stream.
         self._waiting = asyncio.Queue[_Request | bytes | None]()
         self._reading: asyncio.Task[None] | None = None
+        self._ending: RequestError | None = None  # This says why the server ended it.
 
     async def serve(self) -> None:
         call = self._call
@@ -95,23 +103,40 @@ class Stream:
         reading.add_done_callback(lambda _: self._waiting.put_nowait(None))
         try:
             while (request := await self._waiting.get()) is not None:
-                await (call.write(request) if isinstance(request, bytes) else self._deliver(request))
+                await (self._write(request) if isinstance(request, bytes) else self._deliver(request))
                 self._room.release()
                 del request  # An idle stream would otherwise keep its last reply.
         finally:
             reading.cancel()
-            while not self._waiting.empty():
-                if isinstance(unanswered := self._waiting.get_nowait(), _Request):
-                    unanswered.close(delivered=False)
-        if reading.cancelled():
-            await call.refuse(RequestError("draining", "the server is draining; open the stream again"))
+            self._drop_waiting()
+        if self._ending:
+            await call.refuse(self._ending)
         reading.result()
         call.succeed()
 
     def stop(self) -> None:
         """Reads no more, and ends once the replies that are due have left."""
-        if self._reading:
-            self._reading.cancel()
+        if self._reading and self._reading.cancel():
+            self._ending = RequestError("draining", "the server is draining; open the stream again")
+
+    def _give_up(self) -> None:
+        """Only the reply that grpcio has already stays in memory, and in the budget."""
+        self.stop()
+        self._drop_waiting()
+        self._ending = RequestError("deadline", f"a reply was not read for {STALL_SECONDS} s, so the rest were dropped")
+        self._waiting.put_nowait(None)
+
+    def _drop_waiting(self) -> None:
+        while not self._waiting.empty():
+            if isinstance(unanswered := self._waiting.get_nowait(), _Request):
+                unanswered.close(delivered=False)
+
+    async def _write(self, reply: bytes) -> None:
+        timer = asyncio.get_running_loop().call_later(STALL_SECONDS + (len(reply) >> 20), self._give_up)
+        try:
+            await self._call.write(reply)
+        finally:
+            timer.cancel()
 
     async def _read_all(self) -> None:
         while await self._room.acquire() and (data := await self._call.read()) is not None:
@@ -130,7 +155,7 @@ class Stream:
         delivered = False
         try:
             reply = await request.outcome
-            await self._call.write(reply if isinstance(reply, bytes) else stream_error(reply, request.message_id))
+            await self._write(reply if isinstance(reply, bytes) else stream_error(reply, request.message_id))
             delivered = True
         finally:
             request.close(delivered)

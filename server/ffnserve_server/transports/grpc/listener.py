@@ -13,8 +13,9 @@ from ...errors import LoadError, RequestError, quoted, too_large
 from ...protocols.grpc import messages
 from ...protocols.grpc.metadata import HEALTH, INFERENCE, QUERIES, Query, health
 from ...protocols.open_inference_envelope import MAX_FIELD_BYTES
-from .call import STALL_SECONDS, Call, Context, Uploads
-from .inference import Stream, infer
+from .call import Call, Context
+from .inference import STALL_SECONDS, Stream, infer
+from .uploads import Uploads
 
 # A message that passes our limit by less than this gets our own error, which names the flag. Beyond, grpcio refuses it.
 _SPARE_BYTES = 4 << 20
@@ -71,7 +72,7 @@ class GrpcListener(grpc.GenericRpcHandler):
         await server.start()
 
     def review_connections(self) -> None:
-        """grpcio's keep-alives and each write's time limit do this."""
+        """grpcio's keep-alives do this."""
 
     async def stop(self) -> None:
         self._stopping = True
