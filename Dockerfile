@@ -12,10 +12,10 @@ COPY . /source
 WORKDIR /source
 
 FROM source AS cpu-packages
-RUN pip install --constraint requirements/pins.txt ".[cpu]"
+RUN pip install --constraint requirements/pins.txt ".[cpu,grpc,otlp]"
 
 FROM source AS cuda-packages
-RUN pip install --constraint requirements/pins.txt --constraint requirements/nvidia.txt ".[cuda]"
+RUN pip install --constraint requirements/pins.txt --constraint requirements/nvidia.txt ".[cuda,grpc,otlp]"
 
 FROM cpu-packages AS export-packages
 RUN pip install --constraint requirements/pins.txt ".[cpu,export]" \

@@ -4,7 +4,7 @@ x-server: &server
   ports: &published ["${FFNSERVE_PUBLISH:-127.0.0.1:8000}:8000"]
   volumes: ["${FFNSERVE_MODELS:-./repository}:/models:ro"]
   restart: unless-stopped
-  stop_grace_period: 60s
+  stop_grace_period: &drain 335s  # --timeout, 30 s more for slow readers, and time to exit
 
 x-shard: &shard
   <<: *server
@@ -44,6 +44,7 @@ services:
     ports: *published
     volumes: ["./deploy/nginx.conf:/etc/nginx/conf.d/default.conf:ro"]
     restart: unless-stopped
+    stop_grace_period: *drain
     depends_on:
       shard-0: {condition: service_healthy, restart: true}
       shard-1: {condition: service_healthy, restart: true}

@@ -7,6 +7,9 @@ spec:
   predictor:
     minReplicas: 1
     maxReplicas: 4
+    # This covers a drain: --timeout, 30 s more for slow readers, and time to exit. Knative gives a pod that long to stop.
+    # Without Knative, also set terminationGracePeriodSeconds to it.
+    timeout: 335
     enableServiceLinks: false
     containers:
       - name: kserve-container
@@ -22,4 +25,4 @@ spec:
           timeoutSeconds: 5
         resources:
           requests: {cpu: "2", memory: 8Gi}
-          limits: {memory: 8Gi, nvidia.com/gpu: 1}
+          limits: {cpu: "2", memory: 8Gi, nvidia.com/gpu: 1}  # KServe would fill in 1 CPU, which is below the request.

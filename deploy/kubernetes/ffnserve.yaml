@@ -12,11 +12,11 @@ spec:
   template:
     metadata:
       labels: {app: ffnserve}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8002"}
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 75  # the pause before stopping, and FFNSERVE_TIMEOUT
+      terminationGracePeriodSeconds: 105  # the pause before stopping, FFNSERVE_TIMEOUT, 30 s for slow readers, and 5
       securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: ffnserve
@@ -26,11 +26,13 @@ spec:
             - {name: FFNSERVE_DEVICE, value: cuda}
             - {name: FFNSERVE_TIMEOUT, value: "60"}
             - {name: FFNSERVE_LOG_FORMAT, value: json}
+            - {name: FFNSERVE_METRICS_PORT, value: "8002"}  # It asks for no key, so the Service leaves it out.
             - name: FFNSERVE_API_KEY
               valueFrom:
                 secretKeyRef: {name: ffnserve, key: api-key, optional: true}
           ports:
             - {name: http, containerPort: 8000}
+            - {name: metrics, containerPort: 8002}
           resources:
             requests: {cpu: "2", memory: 8Gi}
             limits: {memory: 8Gi, nvidia.com/gpu: 1}

@@ -1,7 +1,10 @@
 """What any address in front of SmolLM2's shards must do as one server does."""
 
+from contextlib import closing
+
 import numpy as np
 import torch
+import tritonclient.http as triton
 from transformers import AutoModelForCausalLM
 
 from ffnserve import Client, offload
@@ -43,7 +46,17 @@ def check_answers(split, whole):
             path, headers = f"/v1/models/smol/layers/{layer}/{route}", {"Content-Type": media_type, **headers}
             assert same_reply(split, whole, "POST", path, body, **headers).status == status
         assert same_reply(split, whole, "GET", f"/v1/models/smol/layers/{layer}/neurons/5").status == 200
-    for path in ("/health/live", "/health/ready"):
+    with closing(triton.InferenceServerClient(f"127.0.0.1:{split.port}")) as ours, Client(whole.url, KEY) as theirs:
+        for layer in (0, 29):
+            name, given = (
+                f"smol/layers/{layer}",
+                triton.InferInput("embeddings", x.shape, "FP32").set_data_from_numpy(x),
+            )
+            result = ours.infer(name, [given], headers=BEARER)
+            assert np.array_equal(result.as_numpy("output"), theirs.transform("smol", x, layer))
+            for route in ("", "/ready", "/versions/1/config"):
+                assert same_reply(split, whole, "GET", f"/v2/models/{name}{route}").status == 200
+    for path in ("/health/live", "/health/ready", "/v2/health/ready"):
         assert same_reply(split, whole, "GET", path, Authorization="").status == 200
     reply = split.post("/v1/models/smol/layers/20/transform", x.tobytes(), RAW, **BEARER, **{"X-Request-ID": "mine"})
     assert reply.headers.get_all("x-request-id") == ["mine"]
