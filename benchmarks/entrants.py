@@ -87,7 +87,7 @@ def mosec(venv, folder, port, requests):
     return Entrant(command, {"REQUESTS": str(requests)}, ("/inference",) * 2)
 
 
-def triton(venv, folder, port, widths):
+def triton(venv, folder, port, widths, grpc_port=None):
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     packages = venv / f"lib/python{python}/site-packages"
     root, model = packages / "pytriton/tritonserver", folder / "triton/block"
@@ -101,7 +101,8 @@ def triton(venv, folder, port, widths):
     settings = ['backend: "python"', "max_batch_size: 256", "dynamic_batching {}", "instance_group {kind: KIND_CPU}"]
     (model / "config.pbtxt").write_text("\n".join(settings + tensors))
     command = [root / "bin/tritonserver", f"--model-repository={model.parent}", f"--backend-directory={root}/backends"]
-    command += ["--http-address=127.0.0.1", f"--http-port={port}", "--allow-grpc=0", "--allow-metrics=0"]
+    command += ["--http-address=127.0.0.1", f"--http-port={port}", "--allow-metrics=0"]
+    command += ["--grpc-address=127.0.0.1", f"--grpc-port={grpc_port}"] if grpc_port else ["--allow-grpc=0"]
     env = {
         "IMPORT_FROM": f"{PEERS}:{packages}",
         "PYTHONHOME": sys.base_prefix,

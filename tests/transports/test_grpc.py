@@ -5,6 +5,7 @@ import queue
 import re
 import socket
 import threading
+from collections import Counter
 
 import grpc
 import ml_dtypes
@@ -22,6 +23,7 @@ from tritonclient.utils import InferenceServerException
 
 from ffnserve_server.errors import RequestError
 from ffnserve_server.protocols.grpc.inference import InferRequest
+from ffnserve_server.transports.grpc.arrivals import Arrivals
 from tests.support import Hold, command, computed, hosted, queued, row_error, rows, served, until, workers
 from tests.transports.ways import UNLIMITED, infer_request, output_of, stub_for
 
@@ -157,6 +159,28 @@ def test_a_stream_answers_in_order_shares_batches_and_goes_on_after_an_error(pau
                 assert reply.get_response().id == str(number)
                 assert row_error(reply.as_numpy("output"), computed(modules["block"], x)) < 1e-5
     assert paused.hold.batches[1] == (11,)
+
+
+@pytest.mark.parametrize(("calls", "passes", "groups"), [(1, 0, [1]), (40, 4, [32, 8]), (3, 20, [1, 1, 1])])
+def test_calls_that_grpcio_hands_over_one_by_one_start_together(calls, passes, groups, monkeypatch):
+    monkeypatch.setattr("ffnserve_server.transports.grpc.arrivals._MESSAGE_SECONDS", 60)
+    arrivals, added, started = Arrivals(), [], []
+
+    async def spin(count):
+        for _ in range(count):
+            await asyncio.sleep(0)
+
+    async def main():
+        for _ in range(calls):
+            number = arrivals.begin()
+            await spin(10)
+            added.append(number)
+            arrivals.add(number, lambda: started.append(len(added)))
+            await spin(passes)
+        await spin(10)
+
+    asyncio.run(main())
+    assert list(Counter(started).values()) == groups
 
 
 def test_tritons_asyncio_client_infers_and_streams(server, modules):

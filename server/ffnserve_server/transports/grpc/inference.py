@@ -1,9 +1,11 @@
 """ModelInfer and ModelStreamInfer. Each message is a request with a ticket of its own."""
 
 import asyncio
+from functools import partial
 
 from ...errors import RequestError
 from ...protocols.grpc.inference import InferRequest, stream_error
+from .arrivals import Arrivals
 from .call import Call
 from .uploads import Uploads
 
@@ -12,6 +14,7 @@ _IN_FLIGHT = 64
 # grpcio does not tell how much of a reply has been taken, so a reader gets this long, and a second for each MiB.
 STALL_SECONDS = 30
 _CANCELLATION_SECONDS = 0.5
+_GATHERED_BYTES = 1 << 16  # A larger request gains little from sharing a batch.
 
 
 class _Request:
@@ -34,7 +37,7 @@ class _Request:
     def start(self, data: bytes | None, in_stream: bool) -> None:
         service, ticket = self._call.service, self._ticket
         if self.outcome.done():
-            return  # Its deadline passed while it arrived.
+            return  # Its deadline passed while it arrived, or its caller has gone.
         try:
             if data is None:
                 raise RequestError("undecodable", "the call came without its message")
@@ -55,13 +58,13 @@ class _Request:
             self.outcome.set_result(outcome)
 
 
-async def infer(call: Call, uploads: Uploads) -> None:
+async def infer(call: Call, uploads: Uploads, arrivals: Arrivals) -> None:
     try:
         request = _Request(call)
     except RequestError as error:
         await call.refuse(error)
     # A deadline must end the call even if its message never comes.
-    reading = asyncio.create_task(_read_into(request, call, uploads))
+    reading = asyncio.create_task(_read_into(request, call, uploads, arrivals))
     delivered = False
     try:
         reply = await request.outcome
@@ -75,11 +78,15 @@ async def infer(call: Call, uploads: Uploads) -> None:
         request.close(delivered)
 
 
-async def _read_into(request: _Request, call: Call, uploads: Uploads) -> None:
+async def _read_into(request: _Request, call: Call, uploads: Uploads, arrivals: Arrivals) -> None:
+    number = arrivals.begin()
     if (data := await uploads.read(call)) is None:
         # When a caller has gone, grpcio first says that it has no more to send, and only then cancels the call.
         await asyncio.sleep(_CANCELLATION_SECONDS)
-    request.start(data, in_stream=False)
+    if data is not None and len(data) <= _GATHERED_BYTES:
+        arrivals.add(number, partial(request.start, data, in_stream=False))
+    else:
+        request.start(data, in_stream=False)
 
 
 class Stream:

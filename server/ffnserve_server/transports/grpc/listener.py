@@ -13,6 +13,7 @@ from ...errors import LoadError, RequestError, quoted, too_large
 from ...protocols.grpc import messages
 from ...protocols.grpc.metadata import HEALTH, INFERENCE, QUERIES, Query, health
 from ...protocols.open_inference_envelope import MAX_FIELD_BYTES
+from .arrivals import Arrivals
 from .call import Call, Context
 from .inference import STALL_SECONDS, Stream, infer
 from .uploads import Uploads
@@ -33,7 +34,7 @@ class GrpcListener(grpc.GenericRpcHandler):
         # Callers without a key have turns of their own, so that they cannot take those of inference.
         self._uploads, self._probe_uploads = Uploads(), Uploads()
         self._handlers: dict[str, Callable[[Call], Awaitable[None]]] = {
-            f"/{INFERENCE}/ModelInfer": partial(infer, uploads=self._uploads),
+            f"/{INFERENCE}/ModelInfer": partial(infer, uploads=self._uploads, arrivals=Arrivals()),
             f"/{INFERENCE}/ModelStreamInfer": self._stream,
             f"/{HEALTH}/Watch": self._watch_health,
             **{method: partial(self._query, query) for method, query in QUERIES.items()},
