@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 import numpy as np
 
 from . import cancellation
+from .columns import pack_any
 from .errors import InvalidRequestError, ModelChangedError, NotFoundError, UnavailableError
-from .packing import FLOAT32, WIRE_TYPES, Array, Packed, pack
+from .packing import FLOAT32, WIRE_TYPES, Array, Packed
 from .transports import Call, Choice, Info, Transport
 from .transports.same_host import transport_for
 
@@ -85,12 +86,12 @@ class Client:
         edit: Edit = None,
         fingerprint: str | None = None,
     ) -> Any:
-        """[..., tokens, d_in] -> [..., tokens, d_out]: an array, a tensor or a list of sequences, and the same back.
+        """[..., tokens, d_in] -> [..., tokens, d_out]: an array, a tensor, a list or a column, and the same back.
 
         `edit` sets hidden neurons, as in {17: 0.0}.
         The whole result comes from one version of the model. With `fingerprint`, it comes from that one or not at all.
         """
-        packed, name, pairs = pack(x), _name(layer), _pairs(edit)
+        packed, name, pairs = pack_any(x), _name(layer), _pairs(edit)
 
         def run(info: Info) -> Array:
             call = Call(model, name, part, pairs, info["fingerprint"])
@@ -115,7 +116,7 @@ class Client:
         fingerprint: str | None = None,
     ) -> Neurons:
         """Each token's `top_k` hidden activations by absolute value (10 unless given), or those of `neurons`."""
-        packed, name, pairs = pack(x), _name(layer), _pairs(edit)
+        packed, name, pairs = pack_any(x), _name(layer), _pairs(edit)
         choice = Choice(None if top_k is None else int(top_k), None if neurons is None else list(map(int, neurons)))
 
         def run(info: Info) -> Neurons:
@@ -133,7 +134,7 @@ class Client:
         self, model: str, x: Any, layer: Layer = 0, part: str = "block", *, fingerprint: str | None = None
     ) -> Experts:
         """The experts that each token takes in a mixture, and the weight of each. Shared experts are not listed."""
-        packed, name = pack(x), _name(layer)
+        packed, name = pack_any(x), _name(layer)
 
         def run(info: Info) -> Experts:
             call = Call(model, name, part, (), info["fingerprint"])

@@ -24,7 +24,7 @@ class Packed(NamedTuple):
 
 def pack(x: Any) -> Packed:
     if isinstance(x, list | tuple) and _rank(x) > 2:
-        return _pack_sequences([pack(sequence) for sequence in x])
+        return pack_sequences([pack(sequence) for sequence in x])
     array, convert = _as_array(x)
     if not array.ndim or (array.dtype.kind not in "fiu" and array.dtype != BFLOAT16):
         raise InvalidRequestError(f"embeddings must be numbers of rank 1 or more, not {array.dtype}", "wrong_type")
@@ -45,7 +45,7 @@ def _rank(x: Any) -> int:
     return int(getattr(x, "ndim", 0))
 
 
-def _pack_sequences(parts: list[Packed]) -> Packed:
+def pack_sequences(parts: list[Packed]) -> Packed:
     filled = [part.rows for part in parts if len(part.rows)] or [parts[0].rows]
     if len(widths := {rows.shape[1] for rows in filled}) > 1:
         raise InvalidRequestError(f"the sequences have different widths: {sorted(widths)}", "wrong_width")
