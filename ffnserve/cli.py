@@ -6,6 +6,7 @@ import secrets
 import signal
 import sys
 from collections.abc import Callable, Container
+from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar
@@ -126,22 +127,38 @@ def _export(parser: _Parser, arguments: list[str]) -> None:
 def _transform(parser: _Parser, arguments: list[str]) -> None:
     """send the vectors in a file through a running server"""
     parser.add_argument("model", metavar="MODEL")
-    parser.add_argument("input", type=_path, metavar="INPUT", help="a .npy, .safetensors, .jsonl or .parquet file")
-    parser.add_argument("--out", required=True, type=_path, metavar="OUTPUT", help="in any of those formats")
+    parser.add_argument(
+        "input",
+        type=_path,
+        metavar="INPUT",
+        help="Parquet, Arrow, JSON or delimited text, or a folder of one of those; or .npy, .npz, .safetensors or .pt",
+    )
+    parser.add_argument(
+        "--out",
+        required=True,
+        type=_path,
+        metavar="OUTPUT",
+        help="a .parquet, .jsonl, .json, .npy or .safetensors file",
+    )
     parser.add_argument("--layer", metavar="L")
     parser.add_argument("--part", choices=["block", "mlp"], default="block")
-    parser.add_argument("--column", metavar="C", help="the column or tensor that holds the vectors")
+    parser.add_argument("--column", metavar="C", help="where the vectors are: a name, a.path, or columns FIRST..LAST")
+    parser.add_argument("--out-column", metavar="C", help="put the results in this new column, and keep the vectors")
+    parser.add_argument(
+        "--header", action=argparse.BooleanOptionalAction, help="whether delimited text names its columns"
+    )
+    parser.add_argument("--resume", action="store_true", help="continue a job that was stopped")
     parser.add_argument("--url", help="default: FFNSERVE_URL, or http://127.0.0.1:8000")
     parser.add_argument("--api-key", metavar="KEY", help="default: FFNSERVE_API_KEY")
     options = parser.parse_args(arguments)
     from .client import Client
-    from .files.job import transform_file
+    from .files.job import Job, transform_file
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the partial output is removed
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # This lets the partial output be removed.
     info = Client(options.url, options.api_key).describe(options.model, options.layer)
     # A wrong address fails at once, but a job that has begun waits a few minutes for a server that restarts.
     patient = Client(options.url, options.api_key, timeout=info["limits"]["timeout"] + 5, retries=25)
-    transform_file(patient, info, options.input, options.out, options.layer, options.part, options.column)
+    transform_file(patient, info, Job(**{field.name: getattr(options, field.name) for field in fields(Job)}))
 
 
 def _promote(parser: _Parser, arguments: list[str]) -> None:
@@ -176,7 +193,7 @@ def _capture(parser: _Parser, arguments: list[str]) -> None:
     require("capturing", "transformers")
     import numpy as np
 
-    from .files.job import whole_or_nothing
+    from .files.output import whole_or_nothing
     from .remote.capture import capture
 
     tokens, rows = capture(options.source, options.text, options.layer, options.part)
@@ -215,6 +232,6 @@ def main() -> None:
     try:
         run(_Parser(prog=f"ffnserve {name}", description=run.__doc__, allow_abbrev=False), sys.argv[2:])
     except (ValueError, OSError, MissingExtraError, FfnserveError) as error:
-        sys.exit(f"ffnserve {name}: {' '.join(str(error).split())}")
+        sys.exit(f"ffnserve {name}: {' '.join('; '.join([str(error), *getattr(error, '__notes__', ())]).split())}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,122 +1,149 @@
 """Reads, checks, transforms and writes one chunk at a time."""
 
-import glob
-import secrets
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
+import hashlib
+import warnings
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from tqdm import tqdm
 
 from ..client import Client
 from ..extras import require
-from ..packing import BFLOAT16, FLOAT32, Array
+from ..packing import Array
 from ..transports import Info
-from .arrays import ArrayWriter, read_npy, read_safetensors
-from .chunks import Chunk, Source, Writer
-from .json_lines import JsonLinesWriter, read_json_lines
-
-Reader = Callable[[Path, str | None, bool], Source]
-
-
-@contextmanager
-def whole_or_nothing(path: Path) -> Iterator[BinaryIO]:
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder; name the file to write")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    for abandoned in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):  # by a killed job
-        with suppress(OSError):
-            abandoned.unlink()
+from . import arrays, chunks
+from .checks import Checked, checked_cells
+from .chunks import Hints, Source, Writer
+from .delimited import read_delimited
+from .journal import Identity, open_journal
+from .json_reading import read_json
+from .json_writing import JsonWriter
+from .output import prepare_folder, remove_abandoned, whole_or_nothing
+from .parts import Part, list_parts
+from .places import Place, find_place, with_result_names
+from .suffixes import Format, format_of, inner_suffix, through_codec
 
 
-def transform_file(
-    client: Client, info: Info, source: Path, out: Path, layer: str | None, part: str, column: str | None
-) -> None:
+@dataclass
+class Job:
+    """The arguments of `ffnserve transform`."""
+
+    input: Path
+    out: Path
+    layer: str | None = None
+    part: str = "block"
+    column: str | None = None
+    out_column: str | None = None
+    header: bool | None = None
+    resume: bool = False
+
+
+def _read_arrow(is_parquet: bool, parts: list[Part], hints: Hints) -> Source:
+    require("Parquet" if is_parquet else "Arrow", "parquet")
+    from .arrow_files import IpcFile, ParquetFile
+    from .arrow_reading import read_tables
+
+    return read_tables(parts, ParquetFile if is_parquet else IpcFile)
+
+
+_READERS: dict[Format, Callable[[list[Part], Hints], Source]] = {
+    Format.NPY: arrays.read_npy,
+    Format.NPZ: arrays.read_npz,
+    Format.SAFETENSORS: arrays.read_safetensors,
+    Format.TORCH: arrays.read_torch,
+    Format.JSON: read_json,
+    Format.DELIMITED: read_delimited,
+    Format.PARQUET: partial(_read_arrow, True),
+    Format.ARROW: partial(_read_arrow, False),
+}
+
+
+def transform_file(client: Client, info: Info, job: Job) -> None:
     """`info` describes the model. If that is replaced midway the job stops, so that no file mixes two versions."""
-    if source.resolve(strict=True) == out.resolve():
-        raise ValueError("--out is the input itself; name another file")
-    read, make_writer = _format(source)[0], _format(out)[1]
-
-    def run(cells: Any) -> Any:
-        return client.transform(info["name"], cells, layer, part, fingerprint=info["fingerprint"])
-
-    def results(chunk: Chunk, unit: str) -> Array | list[Array]:
-        if not isinstance(chunk.cells, list):
-            array: Array = run(_checked_array(chunk.cells, chunk, unit, info))
-            return array
-        cells = [_checked(cell, unit.format(at), info) for cell, at in zip(chunk.cells, chunk.numbers, strict=True)]
-        outputs = run([np.atleast_2d(cell) for cell in cells]) if cells else []
-        return [y[0] if x.ndim == 1 else y for x, y in zip(cells, outputs, strict=True)]
-
-    with whole_or_nothing(out) as file:
-        try:
-            chunks, rows, unit = read(source, column, info["kind"] == "sequence")
-            with closing(make_writer(file, out.suffix.lower())) as writer, tqdm(total=rows, unit="row") as progress:
-                for chunk in chunks:
-                    writer.write(replace(chunk, cells=results(chunk, unit)))
-                    progress.update(len(chunk.cells))
-        except ValueError as error:
-            raise ValueError(f"{source}: {error}") from error
-
-
-def _format(path: Path) -> tuple[Reader, Callable[[BinaryIO, str], Writer]]:
-    example = next(path.rglob("[!._]*.*"), path) if path.is_dir() else path
-    match example.suffix.lower():
-        case ".npy":
-            return read_npy, ArrayWriter
-        case ".safetensors":
-            return read_safetensors, ArrayWriter
-        case ".jsonl" | ".ndjson" | ".json":
-            return read_json_lines, JsonLinesWriter
-        case ".parquet" | ".pq":
-            require("Parquet", "parquet")
-            from .parquet import ParquetWriter, read_parquet
-
-            return read_parquet, ParquetWriter
-    raise ValueError(f"cannot tell the format of {path}; it must end in .npy, .safetensors, .jsonl or .parquet")
-
-
-def _checked_array(cells: Array, chunk: Chunk, unit: str, info: Info) -> Array:
-    for index in (0, _first_not_finite(cells)) if len(cells) else ():
-        _checked(cells[index], unit.format(chunk.numbers[index]), info)
-    return cells
-
-
-def _first_not_finite(cells: Array) -> int:
-    if cells.dtype.kind != "f" and cells.dtype != BFLOAT16:
-        return 0
-    with np.errstate(over="ignore"):
-        return int(np.isfinite(cells.astype(FLOAT32, copy=False)).all(tuple(range(1, cells.ndim))).argmin())
-
-
-def _checked(cell: Any, name: str, info: Info) -> Array:
-    """One row's vector or sequence. The server would find these faults too, but cannot know the row's number."""
-    d_in = info["layers"][0]["d_in"]
-    if cell is None:
-        raise ValueError(f"{name} is null")
+    out_format = _checked_output(job)
     try:
-        array = np.asarray(cell)
-    except ValueError:
-        raise ValueError(f"{name} has vectors of uneven width; the model takes {d_in}") from None
-    if not 1 <= array.ndim <= 2 or (array.dtype.kind not in "fiu" and array.dtype != BFLOAT16):
-        raise ValueError(f"{name} is not a vector or a sequence of vectors, or holds a null or a string")
-    if array.shape[-1] != d_in:
-        raise ValueError(f"{name} has width {array.shape[-1]}; the model takes {d_in}")
-    with np.errstate(over="ignore"):
-        if not np.isfinite(array.astype(FLOAT32, copy=False)).all():
-            raise ValueError(f"{name} holds a null, a NaN, or a number too large for float32")
-    low, high = info["min_length"], info["max_length"]
-    if high and (array.ndim == 1 or not low <= len(array) <= high):
-        wanted = f"{low} to {high}" if low < high else high
-        raise ValueError(f"{name} has shape {list(array.shape)}; the model takes sequences of {wanted} tokens")
-    return array.astype(FLOAT32) if isinstance(cell, list) and not isinstance(cell[0], np.ndarray) else array
+        _run(client, info, job, out_format)
+    except ValueError as error:
+        raise ValueError(f"{job.input}: {error}") from error
+
+
+def _checked_output(job: Job) -> Format:
+    source, out = job.input.resolve(strict=True), job.out.resolve()
+    if out == source:
+        raise ValueError("--out is the input itself; name another file")
+    if out.is_relative_to(source):
+        raise ValueError("--out is inside the input's folder, where it would be read as more rows; name another place")
+    found = format_of(job.out)
+    if found not in (Format.NPY, Format.SAFETENSORS, Format.JSON, Format.PARQUET):
+        reason = ", since delimited text keeps no types, and a spreadsheet would run its text as formulas"
+        endings = ".npy, .safetensors, .jsonl, .json or .parquet"
+        raise ValueError(f"--out {job.out} must end in {endings}{reason if found is Format.DELIMITED else ''}")
+    if job.out_column is not None and not found.is_table:
+        raise ValueError(
+            "--out-column needs a table, and an array file holds only the results; write .jsonl or .parquet"
+        )
+    if found is Format.PARQUET:
+        require("Parquet", "parquet")
+    return found
+
+
+def _run(client: Client, info: Info, job: Job, out_format: Format) -> None:
+    d_in, d_out, mixes_tokens = info["layers"][0]["d_in"], info["layers"][-1]["d_out"], info["kind"] == "sequence"
+    in_format, parts = list_parts(job.input)
+    source = _READERS[in_format](parts, Hints(d_in, mixes_tokens, job.column, job.header))
+    place = find_place(source.examples, job.column, d_in, source.has_names)
+    place = with_result_names(place, job.out_column, d_out, source.has_names)
+
+    def compute(checked: Checked) -> Array:
+        transform = partial(
+            client.transform, info["name"], layer=job.layer, part=job.part, fingerprint=info["fingerprint"]
+        )
+        if mixes_tokens and len(checked.rows):
+            return np.concatenate(transform(np.split(checked.rows, np.cumsum(checked.lengths)[:-1])))
+        results: Array = transform(checked.rows)
+        return results
+
+    prepare_folder(job.out)
+    with open_journal(job.out, _identity(info, job, parts, place), job.resume) as journal:
+        remove_abandoned(job.out)
+        with (
+            whole_or_nothing(job.out) as file,
+            closing(_writer(file, job.out, out_format, source, place, d_out)) as writer,
+            tqdm(total=source.rows, unit="row") as progress,
+        ):
+            for chunk in source.chunks(place, out_format.is_table):
+                checked = checked_cells(chunk, place, info)
+                writer.write(chunk, checked.restore(journal.results(checked.rows, d_out, partial(compute, checked))))
+                progress.update(len(chunk))
+
+
+def _identity(info: Info, job: Job, parts: list[Part], place: Place) -> Identity:
+    stamps = [(part.label, (found := part.path.stat()).st_size, found.st_mtime_ns) for part in parts]
+    return {
+        "the input": hashlib.sha256(ascii(stamps).encode()).hexdigest(),
+        "the model": info["fingerprint"],
+        "--layer": " ".join(layer["name"] for layer in info["layers"]),
+        "--part": job.part,
+        "--column": str(place),
+        "--header": str(job.header),
+        "the size of a chunk": f"{chunks.CHUNK_BYTES} {chunks.CHUNK_ROWS}",
+    }
+
+
+def _writer(file: BinaryIO, out: Path, out_format: Format, source: Source, place: Place, d_out: int) -> Writer:
+    if not out_format.is_table:
+        return arrays.ArrayWriter(file, place, is_npy=out_format is Format.NPY)
+    frame = source.frame if inner_suffix(out) == ".json" else None
+    if source.frame and source.frame[2] and not frame:
+        outside = ", ".join(map(repr, source.frame[2]))
+        warnings.warn(f"the fields {outside} are outside the rows, and only a .json output keeps them", stacklevel=1)
+    if out_format is Format.JSON:
+        return JsonWriter(through_codec(file, out, "wb"), place, frame and frame[:2])
+    from .parquet_writing import ParquetWriter
+
+    return ParquetWriter(file, source, place, d_out)

@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -12,38 +13,20 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ffnserve import Client, ModelChangedError
-from ffnserve.files import arrays, json_lines, parquet
-from ffnserve.files.job import transform_file
+from ffnserve.files.job import Job, transform_file
+from tests.files.samples import X
 from tests.support import FFNSERVE, command, computed, hosted, row_error, rows, until
-
-X = rows(50, 8)
-
-
-@pytest.fixture(autouse=True)
-def _small_chunks(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    for module in (arrays, json_lines, parquet):
-        monkeypatch.setattr(module, "CHUNK_BYTES", 640)
-
-
-@pytest.fixture
-def run(server, tmp_path):
-    def run(source, out, model="narrow", column=None):
-        client = Client(server.url)
-        transform_file(client, client.describe(model), tmp_path / source, tmp_path / out, None, "block", column)
-        return tmp_path / out
-
-    return run
-
-
-@pytest.fixture
-def expected(modules):
-    return computed(modules["narrow"], X)
-
 
 WRITERS = {
     "npy": lambda path: np.save(path, np.asfortranarray(X.astype(">f4"))),
     "safetensors": lambda path: save_file({"embeddings": torch.tensor(X)}, path),
+    "npz": lambda path: np.savez_compressed(path, ids=np.arange(50), words=np.array(["a"] * 8), embeddings=X),
+    "pt": lambda path: torch.save(
+        {"ids": torch.arange(50), "embeddings": torch.tensor(X, requires_grad=True), "n": 50}, path
+    ),
+    "csv": lambda path: pd.DataFrame({"id": range(50), "embeddings": X.tolist()}).to_csv(path),
+    "json": lambda path: pd.DataFrame({"embeddings": list(X)}).to_json(path, orient="records", double_precision=15),
+    "feather": lambda path: pl.DataFrame({"id": range(50), "embeddings": X}).write_ipc(path),
     "jsonl": lambda path: pl.DataFrame({"id": range(50), "embeddings": X.tolist()}).write_ndjson(path),
     "parquet": lambda path: pd.DataFrame({"id": range(50), "embeddings": list(X)}).to_parquet(path),
 }
@@ -60,6 +43,70 @@ READERS = {
 def test_every_format_to_every_format(run, expected, source, out):
     WRITERS[source](f"in.{source}")
     assert row_error(READERS[out](run(f"in.{source}", f"out.{out}")), expected) < 1e-5
+
+
+@pytest.mark.parametrize("source", WRITERS)
+def test_a_file_that_is_cut_off_or_is_something_else_is_refused(run, tmp_path, source):
+    WRITERS[source](path := tmp_path / f"in.{source}")
+    for content in (path.read_bytes()[:-70], b"\xffjunk"):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=f"in.{source}: "):
+            run(path, "out.parquet")
+        assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_pt_file_may_hold_a_list_of_sequences_but_no_code(run, tmp_path, modules):
+    sequences = [torch.tensor(rows(length, 8)) for length in (2, 12, 1)]
+    torch.save(sequences, "in.pt", _use_new_zipfile_serialization=False)
+    results = pq.read_table(run("in.pt", "out.parquet", "amlp"))["embeddings"].to_pylist()
+    for x, y in zip(sequences, results, strict=True):
+        assert row_error(y, computed(modules["amlp"], x.numpy())) < 1e-5
+
+    class Program:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    torch.save({"v": sequences[0], "other": Program()}, "code.pt")
+    np.savez("code.npz", v=np.array([Program()]))
+    for name, phrase in (("code.pt", "weights_only"), ("code.npz", "not objects")):
+        with pytest.raises(ValueError, match=phrase):
+            run(name, "out.npy")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_two_arrays_of_the_models_width_are_both_named(run, expected):
+    np.savez("in.npz", a=X + 1, b=np.asfortranarray(X))
+    with pytest.raises(ValueError, match=r"--column.*'a' of width 8, 'b' of width 8"):
+        run("in.npz", "out.npy")
+    assert row_error(np.load(run("in.npz", "out.npy", column="b")), expected) < 1e-5
+
+
+@pytest.mark.parametrize("source", WRITERS)
+@pytest.mark.parametrize("out", ["jsonl", "parquet"])
+def test_out_column_keeps_the_vectors_beside_the_results(run, expected, source, out):
+    WRITERS[source](f"in.{source}")
+    path = run(f"in.{source}", f"out.{out}", out_column="new")
+    frame = pd.read_parquet(path) if out == "parquet" else pd.read_json(path, lines=True, precise_float=True)
+    kept = [json.loads(cell) if source == "csv" else cell for cell in frame.iloc[:, -2]]
+    assert np.allclose(kept, X, rtol=0, atol=1e-14) and row_error(np.stack(frame["new"]), expected) < 1e-5
+    with pytest.raises(ValueError, match="a column 'new' already"):
+        run(path, f"again.{out}", out_column="new")
+    with pytest.raises(ValueError, match="--out-column needs a table"):
+        run(path, "out.npy", out_column="other")
+
+
+def test_all_but_arrows_formats_work_without_pyarrow(server, expected):
+    script = "import sys; sys.modules['pyarrow'] = None; from ffnserve.cli import main; main()"
+
+    def transform(source, out):
+        arguments = ["transform", "narrow", source, "--out", out, "--url", server.url]
+        return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True).stderr
+
+    for source, out in (("jsonl", "npy"), ("csv", "jsonl"), ("npz", "jsonl")):
+        WRITERS[source](f"in.{source}")
+        transform(f"in.{source}", f"{source}.{out}")
+        assert row_error(READERS[out](f"{source}.{out}"), expected) < 1e-5
+    assert "ffnserve[parquet]" in transform("in.csv", "out.parquet")
 
 
 @pytest.mark.parametrize(
@@ -161,7 +208,9 @@ def test_a_finished_job_removes_what_a_killed_one_left(held, run, tmp_path, expe
         job.kill()
     held.hold.release()
     run("in.npy", "y.npy")
-    assert len(list(tmp_path.glob(".*"))) == 1  # It belongs to another output, whose job might still be running.
+    assert (
+        len(list(tmp_path.glob(".*.partial"))) == 1
+    )  # It belongs to another output, whose job might still be running.
     assert row_error(np.load(run("in.npy", "[y].npy")), expected) < 1e-5
     assert {path.name for path in tmp_path.iterdir()} == {"in.npy", "y.npy", "[y].npy"}
 
@@ -173,5 +222,5 @@ def test_a_job_stops_if_the_model_is_replaced(repository, tmp_path):
         shutil.copytree(repository / "own", tmp_path / "m", dirs_exist_ok=True)
         server.service.repository.refresh()
         with pytest.raises(ModelChangedError):
-            transform_file(client, info, tmp_path / "in.npy", tmp_path / "out.npy", None, "block", None)
+            transform_file(client, info, Job(tmp_path / "in.npy", tmp_path / "out.npy"))
     assert not (tmp_path / "out.npy").exists()
