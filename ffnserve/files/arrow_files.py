@@ -91,7 +91,7 @@ class ParquetFile:
             # The first rows may be smaller than the rest. The sizes in the footer, though compressed, cover all.
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             step = min([step, *(rows_in_chunk(group.total_byte_size // max(1, group.num_rows)) for group in groups)])
-            yield from file.iter_batches(step, columns=columns and self.schema(columns).names)
+            yield from file.iter_batches(step, columns=columns and self.schema(columns).names, use_threads=False)
 
     def head(self, rows: int) -> Any:
         with self._open("us") as file:

@@ -78,6 +78,8 @@ def read_delimited(parts: list[Part], hints: Hints) -> Source:
     if first is None:
         first = _File(parts[0], hints)
     layout = first.layout
+    if not layout.names and not first.part.label:
+        raise ValueError("it is empty")
     examples = [dict(zip(layout.names, map(_example, cells), strict=False)) for cells in layout.sample]
 
     def rows(place: Place) -> Iterator[tuple[_File, str, Record]]:

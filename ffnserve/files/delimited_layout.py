@@ -109,7 +109,8 @@ def _without_titles(
         elif _filled_length(cells) <= min(2, length - 1) or (len(cells) < length - 1 and len(cells) == 1):
             if any(width_of(cell) for cell in cells):
                 break
-            titles.append(line)
+            if not cells[0].startswith("sep="):  # Excel takes such a line as the name of the delimiter.
+                titles.append(line)
         elif not (cells[0].startswith("#") and len(cells) != length):
             break
         rows = rows[1:]

@@ -115,9 +115,13 @@ def _cells_in(example: Example) -> Iterator[tuple[Place, int]]:
 
 
 def _numeric_columns(examples: list[Example]) -> list[str]:
-    """A column that has only nulls so far counts too, so that its row is refused for that."""
-    allowed = NUMBERS | {type(None)}
-    return [name for name in examples[0] if all(type(example.get(name)) in allowed for example in examples[:2])]
+    """A column counts even if a few of its cells are wrong or all are null, so that their rows are refused for that."""
+
+    def is_numeric(name: str) -> bool:
+        values = [value for example in examples if (value := example.get(name)) is not None]
+        return 2 * sum(type(value) in NUMBERS for value in values) >= len(values)
+
+    return list(filter(is_numeric, examples[0]))
 
 
 def _dimensions_in(examples: list[Example], width: int, has_names: bool) -> list[Place]:

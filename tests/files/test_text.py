@@ -58,6 +58,7 @@ BARE = {
     "glove": lambda path: FRAME.set_index(pd.Index(["the", ","] * 25)).to_csv(path, sep=" ", header=False),
     "decimal commas": lambda path: FRAME.to_csv(path, sep=";", decimal=",", index=False, header=False),
     "psql with no header": lambda path: pd.Series(map(json.dumps, X.tolist())).to_csv(path, header=False),
+    "excel's own first line": lambda path: np.savetxt(path, X, delimiter=";", header="sep=;", comments=""),
     "a list on each line": lambda path: write_lines(path, X.tolist()),
 }
 CELLS = {
@@ -129,6 +130,8 @@ ROW = "0.5,1.5,2.5,3.5,4.5,5.5,6.5,7.5\n"
         ("0,1,2,3,4,5,6,7\n1,1,0,0,1,1,0,0\n", "--header or --no-header"),
         (ROW * 30 + ROW[4:], "line 31 has 7 cells"),
         (ROW * 30 + ROW.replace("3.5", "#N/A"), "line 31 has '#N/A' in column '3'"),
+        (ROW.replace("3.5", "n/a") + ROW * 3, "line 1 has 'n/a' in column '3'"),
+        ("", "it is empty"),
         (ROW * 3 + ",,,,,,,\n" + ROW, "line 4 is empty"),
         ("a;b;c;d;e;f;g;h\n" + "1,234;" * 7 + "2,500\n", "thousands separator"),
         ((ROW * 3).replace(",", ";").replace(".", ",") + ROW.replace(",", ";"), "line 4.*decimal mark"),
