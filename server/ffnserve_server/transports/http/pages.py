@@ -11,16 +11,27 @@ from .dependencies import Current
 
 router = APIRouter(include_in_schema=False)
 _EXPLORER, _SWAGGER = files(__package__) / "explorer", files("fastapi_swagger") / "resources"
+_INDEX = (_EXPLORER / "index.html").read_text(encoding="utf-8")
+_MODULES = [file for file in (_EXPLORER / "modules").iterdir() if file.name.endswith(".js")]
 _FILES = {
-    "/": (_EXPLORER / "index.html", "text/html"),
     "/explorer.css": (_EXPLORER / "explorer.css", "text/css"),
-    **{f"/{name}.js": (_EXPLORER / f"{name}.js", "text/javascript") for name in ("explorer", "heat", "vectors")},
+    "/explorer.js": (_EXPLORER / "explorer.js", "text/javascript"),
+    "/add-slash.js": (_EXPLORER / "add-slash.js", "text/javascript"),
+    **{f"/modules/{file.name}": (file, "text/javascript") for file in _MODULES},
     "/docs/swagger.js": (_SWAGGER / "swagger-ui-bundle.js", "text/javascript"),
     "/docs/swagger.css": (_SWAGGER / "swagger-ui.css", "text/css"),
     "/docs/favicon.png": (_SWAGGER / "favicon-32x32.png", "image/png"),
 }
-PAGES = {*_FILES, "/docs"}
+PAGES = {*_FILES, "/", "/docs"}
 _HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
+
+
+@router.api_route("/", methods=["GET", "HEAD"])
+async def explorer(service: Current) -> Response:
+    """A proxy sends /prefix and /prefix/ here alike, so only a script in the browser can add the missing slash."""
+    root = service.settings.root_path  # The settings allow no character in it that means anything in HTML.
+    script = f'<script src="{root}/add-slash.js"></script>' if root else ""
+    return Response(_INDEX.replace("<!-- root path -->", script), media_type="text/html", headers=_HEADERS)
 
 
 @router.api_route("/docs", methods=["GET", "HEAD"])

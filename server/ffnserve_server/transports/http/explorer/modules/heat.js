@@ -1,0 +1,64 @@
+// Heat maps: a table of numbers for narrow rows, and for wide ones a picture with its largest values listed below.
+import { heatCanvas } from "./canvas.js";
+import { colourOf, legend, scaleOf } from "./colours.js";
+import { counted, element, note, short, signed } from "./dom.js";
+
+const MOST_COLUMNS_IN_A_TABLE = 8;
+const WHITE_TEXT_SHARE = 0.8;
+
+// `firstRow` is the number of the first row, or null for a lone vector. `content(row, column)` is what a cell shows.
+export function heatTable(rows, { headings, firstRow, content = (row, column) => short(rows[row][column]) }) {
+  const scale = scaleOf(rows);
+  const cell = (value, row, column) => {
+    const made = element("td", {}, content(row, column));
+    made.style.background = `rgb(${colourOf(value, scale)})`;
+    made.style.color = Math.abs(value) > WHITE_TEXT_SHARE * scale.limit ? "white" : "black";
+    return made;
+  };
+  const line = (label, cells) => {
+    const heading = firstRow === null ? [] : [element("th", { scope: "row" }, label)];
+    return element("tr", {}, ...heading, ...cells);
+  };
+  const head = line("token", headings.map((text) => element("th", { scope: "col" }, text)));
+  const body = rows.map((values, row) => line(firstRow + row, values.map((value, column) => cell(value, row, column))));
+  return [element("div", { className: "scroll" }, element("table", {}, head, ...body)), legend(scale)];
+}
+
+// It gives the values of largest size, largest first, each with its row and column. Zeros are left out.
+function largestOf(rows, count) {
+  const largest = [];
+  rows.forEach((values, row) => {
+    values.forEach((value, column) => {
+      if (Math.abs(value) <= Math.abs(largest[count - 1]?.value ?? 0)) return;
+      largest.push({ value, row, column });
+      largest.sort((first, second) => Math.abs(second.value) - Math.abs(first.value));
+      largest.splice(count);
+    });
+  });
+  return largest;
+}
+
+function listOfLargest(rows, count, placeName) {
+  const items = largestOf(rows, count).map(({ value, row, column }) =>
+    element("li", {}, element("b", {}, signed(value)), ` ${placeName(row, column)}`),
+  );
+  return element("ol", { className: "largest", ariaLabel: "Largest values" }, ...items);
+}
+
+// `headings` name the columns, `axes` are the nouns for a row and a column, and `listed` counts the values to list.
+export function heatMap(rows, { headings = null, firstRow = null, axes = ["token", "channel"], listed = 4 } = {}) {
+  const width = rows[0].length;
+  if (width <= MOST_COLUMNS_IN_A_TABLE) return heatTable(rows, { headings: headings ?? [...rows[0].keys()], firstRow });
+
+  const [rowNoun, columnNoun] = axes;
+  const isVector = firstRow === null;
+  const placeName = (row, column) => (isVector ? "" : `${rowNoun} ${firstRow + row}, `) + `${columnNoun} ${column}`;
+  const size = (isVector ? "" : `${counted(rows.length, rowNoun)} by `) + counted(width, columnNoun);
+  const scale = scaleOf(rows);
+  return [
+    heatCanvas(rows, scale, `Heat map of ${size}`, placeName),
+    legend(scale),
+    note(scale.largest ? `${size}. The largest are:` : `${size}.`),
+    listOfLargest(rows, listed, placeName),
+  ];
+}
