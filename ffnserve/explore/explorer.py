@@ -1,0 +1,185 @@
+"""Answers the page's questions about one language model. It takes one question at a time."""
+
+from contextlib import ExitStack
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ffnserve_models.family import Family
+from ffnserve_server.format.selection import describe_layers
+
+from ..local_client import LocalClient
+from ..offloading import remote_of
+from ..remote.mlp import RemoteMLP
+from . import questions
+from .readout import Readout
+from .script import GREEDY, Origin, Scales, script
+from .served import ServedLayer
+from .words import Words
+
+Answer = dict[str, Any]
+
+_LIKELIEST = 8
+_NEURONS_FOR, _NEURONS_AGAINST = 10, 3
+_PROMOTED = 10
+
+
+class Trace(NamedTuple):
+    """What the model did with a text, with no edits."""
+
+    ids: list[int]
+    inputs: dict[str, Tensor]  # Each layer's MLP took these: [tokens, d_model].
+    final: Tensor  # The final norm took this for the last token: [d_model].
+    probabilities: Tensor  # [vocabulary]
+
+
+class Explorer:
+    def __init__(self, origin: Origin, client: LocalClient, model: Any, family: Family, words: Words) -> None:
+        """`model` has all its FFNs on `client`."""
+        self._origin, self._model, self._words = origin, model, words
+        self._paths = {module.layer: path for path, module in model.named_modules() if isinstance(module, RemoteMLP)}
+        self._layers = {layer: ServedLayer(client, origin.name, layer) for layer in self._paths}
+        self._readout = Readout(model, family, self._paths)
+        # One click asks several questions about the same text.
+        self._trace = lru_cache(maxsize=1)(self._run)
+        self._original_continuation = lru_cache(maxsize=1)(self._continuation)
+
+    def description(self) -> Answer:
+        return {
+            "name": self._origin.name,
+            "layers": [
+                {"name": name, "neurons": layer.d_hidden, "is_mixture": layer.mixture is not None}
+                for name, layer in self._layers.items()
+            ],
+            "max_tokens": self._words.max_tokens,
+            "max_characters": questions.MAX_CHARACTERS,
+            "max_scale": questions.MAX_SCALE,
+        }
+
+    def word(self, question: questions.WordQuestion) -> Answer:
+        ids = self._words.next_word(question.word)
+        return {"id": ids[0], "tokens": self._words.each(ids)}
+
+    def prediction(self, question: questions.PushesQuestion) -> Answer:
+        trace = self._trace(question.text)
+        target = self._target(trace, question.target)
+        return {"tokens": self._words.each(trace.ids), **self._ranking(trace.probabilities, target)}
+
+    def pushes(self, question: questions.PushesQuestion) -> Answer:
+        """What each FFN, and its strongest neurons, add directly to the target's logit at the last token."""
+        trace = self._trace(question.text)
+        target = self._target(trace, question.target)
+        layers = [self._pushes_of(layer, trace, target) for layer in self._layers.values()]
+        neurons = [neuron for layer in layers for neuron in layer["neurons"]]
+        strongest = [neurons[place] for place in _strongest(torch.tensor([neuron["push"] for neuron in neurons]))]
+        return {"token": self._words.text([target]), "layers": layers, "neurons": strongest}
+
+    def experts(self, question: questions.ExpertsQuestion) -> Answer:
+        trace, layer = self._trace(question.text), self._layer(question.layer)
+        indices, weights = layer.experts(trace.inputs[layer.name])
+        tokens = self._words.each(trace.ids)
+        return {"layer": layer.name, "tokens": tokens, "indices": indices.tolist(), "weights": weights.tolist()}
+
+    def neuron(self, question: questions.NeuronQuestion) -> Answer:
+        trace, layer = self._trace(question.text), self._layer(question.layer, question.index)
+        x = trace.inputs[layer.name]
+        steps = self._readout.steps(layer.name, layer.output(x[-1]), trace.final)
+        # The output matrix may be padded with rows that are no token.
+        logits = self._readout.logits(steps, layer.writes(question.index))[: self._words.count]
+        count = min(_PROMOTED, len(logits))
+        return {
+            "layer": layer.name,
+            "index": question.index,
+            "expert": layer.expert_of(question.index),
+            "tokens": self._words.each(trace.ids),
+            "activations": layer.activations(x, [question.index])[:, 0].tolist(),
+            "promotes": self._words.each(logits.topk(count).indices.tolist()),
+            "suppresses": self._words.each(logits.topk(count, largest=False).indices.tolist()),
+        }
+
+    def outcome(self, question: questions.OutcomeQuestion) -> Answer:
+        """The prediction and the continuation, without the edits and with them."""
+        text, trace = question.text, self._trace(question.text)
+        target = self._target(trace, question.target)
+        scales: Scales = {}
+        for edit in question.edits:
+            scales.setdefault(self._layer(edit.layer, edit.index).name, {})[edit.index] = edit.scale
+        original = {**self._ranking(trace.probabilities, target), "continuation": self._original_continuation(text)}
+        edited = None
+        if scales:
+            with ExitStack() as edits:
+                for layer, factors in scales.items():
+                    edits.enter_context(remote_of(self._model).edit(layer, scale=factors))
+                probabilities = self._probabilities(trace.ids)
+                edited = {**self._ranking(probabilities, target), "continuation": self._continuation(text)}
+        python = script(self._origin, text, target, self._words.text([target]), scales)
+        return {"text": text, "original": original, "edited": edited, "python": python}
+
+    def _run(self, text: str) -> Trace:
+        ids, taken = self._words.ids(text), dict[str, Tensor]()
+
+        def keep(name: str, _: object, given: tuple[Tensor, ...]) -> None:
+            taken[name] = given[0].reshape(len(ids), -1).clone()
+
+        watched = {layer: self._model.get_submodule(path) for layer, path in self._paths.items()}
+        with ExitStack() as hooks:
+            for name, module in (watched | {"final": self._readout.final_norm}).items():
+                hooks.enter_context(module.register_forward_pre_hook(partial(keep, name)))
+            probabilities = self._probabilities(ids)
+        final = taken.pop("final")[-1]
+        return Trace(ids, taken, final, probabilities)
+
+    def _probabilities(self, ids: list[int]) -> Tensor:
+        with torch.no_grad():
+            logits: Tensor = self._model(input_ids=torch.tensor([ids])).logits
+        return logits[0, -1].softmax(-1)
+
+    def _continuation(self, text: str) -> str:
+        ids = torch.tensor([self._words.ids(text)])
+        whole = self._model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **GREEDY)
+        return self._words.text(whole[0, ids.shape[1] :].tolist())
+
+    def _ranking(self, probabilities: Tensor, target: int) -> Answer:
+        def entry(number: int) -> Answer:
+            return {"id": number, "token": self._words.text([number]), "probability": float(probabilities[number])}
+
+        likeliest = probabilities.topk(min(_LIKELIEST, len(probabilities))).indices.tolist()
+        return {"target": entry(target), "likeliest": [entry(number) for number in likeliest]}
+
+    def _pushes_of(self, layer: ServedLayer, trace: Trace, target: int) -> Answer:
+        x = trace.inputs[layer.name][-1]
+        output = layer.output(x)
+        direction = self._readout.direction(self._readout.steps(layer.name, output, trace.final), target)
+        indices, activations, pushes = layer.pushes(x, direction)
+        neurons = [
+            {
+                "layer": layer.name,
+                "index": indices[place],
+                "expert": layer.expert_of(indices[place]),
+                "activation": float(activations[place]),
+                "push": float(pushes[place]),
+            }
+            for place in _strongest(pushes)
+        ]
+        return {"name": layer.name, "push": float(output @ direction), "neurons": neurons}
+
+    def _target(self, trace: Trace, target: int | None) -> int:
+        if target is not None and target >= (count := len(trace.probabilities)):
+            raise ValueError(f"There is no token {target}. This model has tokens 0 to {count - 1}.")
+        return int(trace.probabilities.argmax()) if target is None else target
+
+    def _layer(self, name: str, neuron: int = 0) -> ServedLayer:
+        if name not in self._layers:
+            raise ValueError(f"There is no layer {name}. This model has layers {describe_layers(list(self._layers))}.")
+        if neuron >= (count := self._layers[name].d_hidden):
+            raise ValueError(f"There is no neuron {neuron} in layer {name}. It has neurons 0 to {count - 1}.")
+        return self._layers[name]
+
+
+def _strongest(pushes: Tensor) -> list[int]:
+    """The places of the largest positive pushes and then of the largest negative ones, in falling order."""
+    order = pushes.argsort(descending=True, stable=True).tolist()
+    positive = [place for place in order[:_NEURONS_FOR] if pushes[place] > 0]
+    return positive + [place for place in order[-_NEURONS_AGAINST:] if pushes[place] < 0]

@@ -1,0 +1,72 @@
+// The text box, its tokens, and the likeliest next ones.
+
+import { bar, byId, choice, fill, percent, span, token, tokenItems, whenChanged } from "./elements.js";
+import { askAgainWhatFailed } from "./requests.js";
+import { askForWord, chooseTarget, dataOf, isBusy, setText, state } from "./state.js";
+
+byId("text-form").onsubmit = (event) => {
+  event.preventDefault();
+  setText(byId("text").value);
+  askAgainWhatFailed();
+};
+
+byId("text").onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  byId("text-form").requestSubmit();
+};
+
+byId("word-form").onsubmit = (event) => {
+  event.preventDefault();
+  askForWord(byId("word").value);
+};
+
+const drawText = whenChanged(
+  () => [state.view.text],
+  (text) => (byId("text").value = text),
+);
+
+const drawTokens = whenChanged(
+  () => [dataOf("prediction"), dataOf("model")],
+  (prediction, model) => {
+    const tokens = prediction?.tokens ?? [];
+    fill("tokens", ...tokenItems(tokens));
+    const count = `${tokens.length} of at most ${model?.max_tokens} tokens. A dot is a space.`;
+    // Most tokens begin with their space, so a text that ends with one has few likely continuations.
+    const advice = tokens.at(-1) === " " ? " The space at the end may spoil the prediction." : "";
+    fill("token-count", prediction && model ? count + advice : "");
+  },
+);
+
+const drawLikeliest = whenChanged(
+  () => [dataOf("prediction"), state.view.target],
+  (prediction, chosen) => {
+    if (!prediction) return fill("likeliest");
+    const entries = withTarget(prediction.likeliest, prediction.target);
+    const probabilities = entries.map((entry) => entry.probability);
+    const line = ({ id, token: text, probability }) => {
+      const cells = [token(text), bar(probability, probabilities), span(percent(probability))];
+      return choice("target", id, id === (chosen ?? entries[0].id), () => chooseTarget(id), ...cells);
+    };
+    fill("likeliest", ...entries.map(line));
+  },
+);
+
+const drawWordNote = whenChanged(
+  () => [isBusy("word") ? undefined : dataOf("word")],
+  (word) => {
+    if (!(word?.tokens.length > 1)) return fill("word-note");
+    fill("word-note", `That is ${word.tokens.length} tokens. The first, `, token(word.tokens[0]), ", is explained.");
+  },
+);
+
+export function withTarget(entries, target) {
+  return entries.some(({ id }) => id === target.id) ? entries : [...entries, target];
+}
+
+export function drawPrediction() {
+  drawText();
+  drawTokens();
+  drawLikeliest();
+  drawWordNote();
+}

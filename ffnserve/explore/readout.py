@@ -1,0 +1,68 @@
+"""The direct way from an FFN's output to the logits: along the residual stream, and through the output matrix.
+
+A norm on the way divides by the size of its input. With that divisor held at the value that it had on the text, the
+whole way is linear, so a logit splits exactly into what each layer and each neuron adds to it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ffnserve_models.family import Family, setting
+from ffnserve_models.places import in_layers
+
+
+class Step(NamedTuple):
+    """Takes the mean out of a vector if `centres`, and then multiplies it by `gain`."""
+
+    gain: Tensor | float
+    centres: bool = False
+
+
+class Readout:
+    def __init__(self, model: Any, family: Family, mlp_paths: dict[str, str]) -> None:
+        """`mlp_paths` says where each layer's MLP is among the model's modules, in the order of the layers."""
+        self._family, self._config = family, model.config.get_text_config().to_dict()
+        places = in_layers(family, mlp_paths.values())
+        self._layers: dict[str, nn.Module] = {place.layer: model.get_submodule(place.prefix[:-1]) for place in places}
+        above_layers = places[0].prefix.rpartition(places[0].stack.path.partition("{")[0])[0]
+        self.final_norm: nn.Module = model.get_submodule(f"{above_layers}{family.final_norm}")
+        self._matrix: Tensor = model.get_output_embeddings().weight.detach()
+        # Adding the same amount to every logit changes no probability, so logits are measured from their mean.
+        self._mean_row: Tensor = self._matrix.mean(0)
+
+    def steps(self, layer: str, output: Tensor, final: Tensor) -> list[Step]:
+        """`output` is what the layer's MLP gave for a token, and `final` what the final norm took. Both: [d_model]"""
+        family, config, steps = self._family, self._config, []
+        if family.output_norm:
+            steps.append(self._held(self._layers[layer].get_submodule(family.output_norm), output))
+        if family.residual_scale:
+            steps.append(Step(float(setting(config, family.residual_scale))))
+        names = list(self._layers)
+        for later in names[names.index(layer) :]:  # Gemma 4 scales the whole stream at the end of each layer.
+            steps.append(Step(getattr(self._layers[later], "layer_scalar", 1.0)))
+        steps.append(self._held(self.final_norm, final))
+        # Cohere multiplies its logits, and Granite and MiniCPM divide theirs.
+        steps.append(Step((config.get("logit_scale") or 1.0) / (config.get("logits_scaling") or 1.0)))
+        return steps
+
+    def direction(self, steps: list[Step], token: int) -> Tensor:
+        """[d_model]. Its product with anything that the MLP writes is what that adds to the token's logit."""
+        vector: Tensor = self._matrix[token] - self._mean_row
+        for gain, centres in reversed(steps):
+            vector = vector * gain
+            vector = vector - vector.mean() if centres else vector
+        return vector
+
+    def logits(self, steps: list[Step], written: Tensor) -> Tensor:
+        """[d_model] -> [vocabulary]"""
+        for gain, centres in steps:
+            written = (written - written.mean() if centres else written) * gain
+        return self._matrix @ written - self._mean_row @ written
+
+    def _held(self, norm: nn.Module, given: Tensor) -> Step:
+        centres, weight = self._family.norm == "layer", getattr(norm, "weight", None)
+        gain = 1.0 if weight is None else weight.detach() + self._family.norm_offset
+        spread = (given - given.mean() if centres else given).square().mean()
+        return Step(gain * torch.rsqrt(spread + float(setting(self._config, self._family.eps))), centres)
