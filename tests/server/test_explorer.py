@@ -1,104 +1,518 @@
-"""The page in headless Chromium, behind a root path and an API key."""
+"""The vector explorer, in headless Chromium."""
 
+import base64
 import json
+import re
 import shutil
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
+import torch
 from playwright.sync_api import expect, sync_playwright
 
+from ffnserve_export.examples import facts
+from ffnserve_export.exporter import export_plans
+from ffnserve_export.planning import plans_for
+from ffnserve_models import Block, FeedForward
 from ffnserve_server.format.files import content_name
-from tests.support import hosted
+from ffnserve_server.runtime import lifecycle
+from tests.support import hosted, npy, rows, until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")
 MARKUP = "<img src=x onerror=alert(1)>'$(false)"
+FACTS_SAMPLE_OUTPUT = list("11011010")
+WIDTH = 768
+PHONE = {"width": 360, "height": 700}
+# Neighbours 500 and 501 share a cell of the picture at any size.
+WRITTEN = {100: -20.0, 373: -13.4, 500: 9.0, 501: -8.0, 767: 7.0}
+DECODE_PNG = """async (png) => {
+  const picture = await createImageBitmap(new Blob([Uint8Array.from(atob(png), (byte) => byte.charCodeAt(0))]));
+  const context = new OffscreenCanvas(picture.width, picture.height).getContext("2d");
+  context.drawImage(picture, 0, 0);
+  const { data } = context.getImageData(0, 0, picture.width, picture.height);
+  return [picture.width, btoa(Array.from(data, (byte) => String.fromCharCode(byte)).join(""))];
+}"""
 
 
-@pytest.fixture(scope="module")
-def site(examples, tmp_path_factory):
-    folder = shutil.copytree(examples, tmp_path_factory.mktemp("site") / "models")
-    odd = shutil.copytree(folder / "facts", folder / MARKUP)
+def wide_block(sign):
+    """Its neuron 0 is always 1, and writes `WRITTEN` over slight noise. The others never fire."""
+    mlp = FeedForward(WIDTH, 8)
+    with torch.no_grad():
+        for parameter in mlp.parameters():
+            parameter.zero_()
+        mlp.up_proj.bias[0] = 1
+        mlp.down_proj.weight[:, 0] = torch.tensor(rows(WIDTH)) / 10
+        mlp.down_proj.weight[list(WRITTEN), 0] = sign * torch.tensor(list(WRITTEN.values()))
+    return Block(mlp, norm=None).eval()
+
+
+def copy_with_markup(model, odd):
+    """The copy's name, and the token that its neuron promotes, would be an element if they were read as HTML."""
+    shutil.copytree(model, odd)
     manifest = json.loads((odd / "manifest.json").read_text())
     (odd / "tokens.json").write_text(json.dumps([MARKUP]))
     np.save(odd / "best.npy", np.array([[(0, 1)]], [("id", "i4"), ("score", "f4")]))
     names = [path.rename(odd / content_name(path)).name for path in (odd / "tokens.json", odd / "best.npy")]
     manifest["vocabulary"], manifest["layers"][0]["promotes"] = names
     (odd / "manifest.json").write_text(json.dumps(manifest))
-    with hosted(folder, api_key="sesame", root_path="/ffn") as server, sync_playwright() as playwright:
-        flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        yield server, playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
+
+
+@pytest.fixture(scope="module")
+def models(repository, tmp_path_factory):
+    """The gMLP is a stored one, since tracing the example's takes seconds."""
+    folder = tmp_path_factory.mktemp("models")
+    shutil.copytree(repository / "amlp", folder / "gmlp")
+    directions = ["michael", "jordan", "phelps", "basketball"]
+    export_plans(lambda: plans_for(facts().eval()), folder / "facts", "a test", directions=directions)
+    copy_with_markup(folder / "facts", folder / MARKUP)
+    export_plans(lambda: [*plans_for(wide_block(1)), *plans_for(wide_block(-1))], folder / "wide", "a test")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def site(models):
+    with hosted(models) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def guarded(models):
+    with hosted(models / "facts", api_key="sesame", root_path="/ffn") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_context()
 
 
 @pytest.fixture
-def page(site):
-    server, browser = site
-    page, problems = browser.new_page(), []
-
-    def proxy(route):
-        if not route.request.url.startswith(f"{server.url}/ffn/"):
-            problems.append(route.request.url)
-            return route.abort()
-        route.continue_(url=route.request.url.replace("/ffn/", "/"))
-
-    page.route("**/*", proxy)
-    page.on("pageerror", problems.append)
-    page.goto(f"{server.url}/ffn/")
-    expect(page.get_by_role("alert")).to_contain_text("API key")
-    page.keyboard.type("sesame\n")
-    expect(page.locator("#output td")).to_have_text(list("11011010"))
-    yield page
-    page.close()
+def tab(browser):
+    tab, problems = browser.new_page(), []
+    tab.on("pageerror", lambda error: problems.append(error))
+    yield tab
+    tab.close()
     assert not problems
 
 
-def test_facts_can_be_silenced_from_the_keyboard_and_the_calls_shown_run(page):
-    def press(name):
-        for _ in range(20):
-            page.keyboard.press("Tab")
-            if name in page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.textContent"):
-                return page.keyboard.press("Enter")
-        pytest.fail(f"Tab never reached {name}")
+@pytest.fixture
+def page(tab, site):
+    tab.goto(site.url)
+    expect_output(tab, FACTS_SAMPLE_OUTPUT)
+    return tab
 
-    press("Neuron 0 on token 0")
-    expect(page.locator("#neuron-body")).to_contain_text("bias -1")
-    press("Silence it")
-    expect(page.locator("#output td")).to_have_text(list("11001010"))
-    expect(page.locator("#difference td").nth(3)).to_have_text("-1")
+
+def expect_output(page, cells):
+    expect(page.locator("#output td")).to_have_text(cells)
+    expect(page.locator("#output table")).to_be_visible()
+
+
+def expect_error(page, phrase):
+    expect(page.get_by_role("alert")).to_contain_text(phrase)
+
+
+def settle(page):
+    """Waits for the run to end, and for its pictures to be painted."""
+    expect(page.locator("#results")).not_to_have_attribute("aria-busy", "true")
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+
+
+def run_text(page, text):
+    page.fill("#vectors", text)
+    page.get_by_role("button", name="Run").press("Enter")
+
+
+def open_array(page, array):
+    page.set_input_files("#file", {"name": "x.npy", "mimeType": "", "buffer": npy(array)})
+
+
+def choose_wide(page):
+    page.select_option("#model", "wide")
+    expect(page.locator("#input canvas")).to_be_visible()
+    settle(page)
+
+
+def drawn(page, section):
+    """The section's picture as it is on the screen, as [y, x, rgb], less its top and bottom edges."""
+    settle(page)
+    png = page.locator(f"#{section} canvas").screenshot()
+    width, pixels = page.evaluate(DECODE_PNG, base64.b64encode(png).decode())
+    return np.frombuffer(base64.b64decode(pixels), "u1").reshape(-1, width, 4)[1:-1, :, :3].astype(int)
+
+
+def sent_rows(page):
+    return json.loads(page.input_value("#call").splitlines()[2])["embeddings"]
+
+
+def set_number(page, label, number):
+    page.get_by_label(label).fill(str(number), timeout=5000)
+    page.keyboard.press("Enter")
+
+
+def strip_prefix(page, server):
+    """Acts as a proxy that serves only /ffn, and strips it. It gives the list of the addresses that it refuses."""
+    refused = []
+
+    def proxy(route):
+        inside = re.fullmatch(rf"{server.url}/ffn(?:/|(?=\?)|$)(.*)", route.request.url)
+        if inside:
+            route.continue_(url=f"{server.url}/{inside[1]}")
+        else:
+            refused.append(route.request.url)
+            route.abort()
+
+    page.route("**/*", proxy)
+    return refused
+
+
+def tab_to(page, name, most_presses):
+    for _ in range(most_presses):
+        page.keyboard.press("Tab")
+        if name in page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.textContent"):
+            return
+    pytest.fail(f"{most_presses} presses of Tab did not reach {name}")
+
+
+def test_every_extreme_change_is_drawn_at_any_size_and_the_largest_are_listed(page):
+    choose_wide(page)
+    open_array(page, np.zeros((1, WIDTH), "f4"))
+    expect(page.locator("#middle tr")).to_have_count(2)
+    page.click("#neuron-0-0")
+    page.click("#silence")
+    expect(page.locator("#difference canvas")).to_be_visible()
+    for size in ({"width": 1280, "height": 900}, PHONE):
+        page.set_viewport_size(size)
+        pixels = drawn(page, "difference")
+        redness, is_deep = pixels[..., 0] - pixels[..., 2], pixels[..., 1] < 70
+        for channel, written in WRITTEN.items():
+            x = round(channel / WIDTH * pixels.shape[1])
+            near = np.s_[:, x - 4 : x + 4]
+            assert (is_deep[near] & (np.sign(redness[near]) == -np.sign(written))).any(), (size, channel)
+    listed = [f"{-written:+g} token 0, channel {channel}" for channel, written in WRITTEN.items()]
+    assert page.locator("#difference li").all_inner_texts()[: len(listed)] == listed
+
+
+def test_an_outlier_stands_out_and_does_not_flatten_the_rest(page):
+    x = rows(6, WIDTH)
+    x[0] *= 30
+    x[0, 447] = 1790
+    choose_wide(page)
+    open_array(page, x)
+    expect(page.locator("#middle tr")).to_have_count(7)
+    pixels = drawn(page, "input")
+    others = pixels[len(pixels) // 5 :]
+    assert np.median(np.abs(others[..., 0] - others[..., 2])) > 30
+    darkest_y, darkest_x = np.unravel_index(pixels.sum(-1).argmin(), pixels.shape[:2])
+    assert darkest_y < len(pixels) / 6
+    assert darkest_x == pytest.approx(447 / WIDTH * pixels.shape[1], abs=4)
+    expect(page.locator("#input li").first).to_have_text("+1790 token 0, channel 447")
+
+
+def test_text_that_is_cut_off_or_ambiguous_is_refused(page):
+    refusals = {
+        "[[1,1,0,0],[1,0,1,0],[0,1": "cut off",
+        "1,5 2,5": "decimal commas",
+        "[[1,1,0,0],[1,0,1,0]": "cut off",
+        "[[1,1,0,0], 7, [1,0,1,0]]": "between its rows",
+        "[1,1,0,0] 1 0 1 0": "outside its brackets",
+        "[[1,1,0,0],[[1,0,1,0]]]": "nested unevenly",
+        "[[1,1,0,0],[]]": "Token 1 has width 0",
+        "[[1,1,0,0],\n ...,\n [1,0,1,0]]": '"...',
+        "1,5;2;3;4": "decimal commas",
+        "1\t\t1\t0\t0": "empty cell",
+        "1,5, 2,5": "decimal commas",
+        "1 2 3": "width 3",
+        "1, x": '"x"',
+        "0x10 1 1 1": '"0x10"',
+        "1e39 1 1 1": "float32",
+    }
+    for text, phrase in refusals.items():
+        run_text(page, text)
+        expect_error(page, phrase)
+    expect(page.locator("#results")).to_be_hidden()
+
+
+def test_vectors_are_read_as_programs_print_and_save_them(page):
+    forms = [
+        "tensor([[0., 0.,\n N., 0.]], grad_fn=<AddBackward0>)",
+        "array([0., 0., N., 0.], dtype=float32)",
+        "[[0.  0.e+00\n  N.  0. ]]",
+        '{"embeddings": [[[0, 0,N,0]]]}',
+        "0\t0\tN\t0\n\n",
+    ]
+    for number, form in enumerate(forms):
+        run_text(page, form.replace("N", str(number)))
+        expect_output(page, ["0", "0", str(number), "0"])
+    open_array(page, np.asfortranarray([[1, 2, 3, 4], [5, 0, 0, 0]], ">f4"))
+    expect_output(page, list("12365004"))
+
+
+@pytest.mark.parametrize("form", ["json", "npy"])
+def test_each_sequence_of_a_batch_runs_alone(page, site, form):
+    batch = rows(2, 3, 8).round(2)
+    page.select_option("#model", "gmlp")
+    expect(page.locator("#middle")).to_contain_text("12 output tokens by 12 input tokens")
+    if form == "json":
+        run_text(page, json.dumps(batch.tolist()))
+    else:
+        open_array(page, np.asfortranarray(batch))
+    expect(page.locator("#output tr")).to_have_count(1 + batch.shape[1])
+    set_number(page, "Sequence", 1)
+    alone = site.transform("gmlp", batch[1], layer=0)
+    expect_output(page, [f"{value:.3g}" for value in alone.flat])
+    np.testing.assert_allclose(sent_rows(page), batch[1])
+
+
+@pytest.mark.parametrize(("form", "tokens"), [("paste", 20_000), ("npy", 250_000)])
+def test_the_last_of_many_tokens_can_be_reached_and_the_page_stays_small(page, form, tokens):
+    x = np.zeros((tokens, 4), "i1")
+    x[-1] = 5, 3, 0, 0
+    if form == "paste":
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        page.evaluate("text => navigator.clipboard.writeText(text)", json.dumps(x.tolist()).replace("], ", "],\n"))
+        page.locator("#vectors").select_text()
+        page.keyboard.press("Control+V")
+    else:
+        open_array(page, x)
+    expect(page.locator("#form")).to_contain_text(f"{tokens:,} tokens")
+    settle(page)
+    assert page.locator("td").count() < 1000
+    assert page.input_value("#vectors") == ""
+    page.get_by_role("button", name="Later").click()
+    expect(page.locator("#neuron-63-0")).to_be_attached()
+    set_number(page, "First token", tokens + 5)
+    expect_output(page, list("5307"))
+    expect(page.get_by_label(f"Neuron 0 on token {tokens - 1}: 7")).to_be_visible()
+
+
+def test_a_huge_file_is_refused_by_its_header(page, tmp_path):
+    np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", "f4", (1 << 20, WIDTH))  # It takes no room on disk.
+    page.evaluate(
+        """() => {
+          const read = Blob.prototype.arrayBuffer;
+          window.bytesRead = 0;
+          Blob.prototype.arrayBuffer = function () {
+            window.bytesRead += this.size;
+            return read.call(this.slice(0, 1 << 20));
+          };
+        }"""
+    )
+    page.set_input_files("#file", tmp_path / "huge.npy")
+    expect_error(page, "client")
+    assert 0 < page.evaluate("bytesRead") < 1 << 20
+
+
+def test_a_sample_is_labelled_and_never_replaces_the_users_vectors(page):
+    run_text(page, "3 1 0 0")
+    expect_output(page, list("3103"))
+    page.select_option("#model", "wide")
+    expect_error(page, "width 4")
+    assert page.input_value("#vectors") == "3 1 0 0"
+    page.select_option("#model", MARKUP)
+    expect_output(page, list("3103"))
+    expect(page.locator("#results")).not_to_contain_text("sample")
+    page.select_option("#model", "wide")
+    page.get_by_role("button", name="Take a sample").click()
+    expect(page.locator("#results")).to_contain_text("A random sample")
+
+
+def test_a_reload_keeps_the_vectors_and_choices_or_says_that_it_could_not(page):
+    page.select_option("#model", MARKUP)
+    page.select_option("#part", "mlp")
+    run_text(page, "3 1 0 0")
+    page.reload()
+    expect_output(page, list("0003"))
+    assert (page.input_value("#vectors"), page.input_value("#model")) == ("3 1 0 0", MARKUP)
+    open_array(page, np.full((200_000, 4), 1_000_000, "i4"))
+    expect(page.locator("#form")).to_contain_text("200,000 tokens")
+    page.reload()
+    expect_error(page, "too many to keep")
+
+
+def test_the_part_is_explained_and_outlasts_a_change_of_layer(page):
+    choose_wide(page)
+    page.select_option("#part", "mlp")
+    page.select_option("#layer", "1")
+    expect(page.locator("#call")).to_have_value(re.compile(r"layers/1/transform\?part=mlp"))
+    expect(page.locator("#about")).to_contain_text("bare projections")
+    page.select_option("#model", "gmlp")
+    expect(page.locator("#about")).to_contain_text("has no part “mlp”")
+    page.select_option("#model", "facts")
+    expect_output(page, list("00010000"))
+
+
+def hold_layer_one(page):
+    """Chooses a layer whose `transform` gets no reply, and gives that call."""
+    held = []
+    choose_wide(page)
+    page.route("**/layers/1/transform*", lambda route: held.append(route))
+    page.select_option("#layer", "1")
+    until(lambda: page.wait_for_timeout(5) or held, 10)
+    return held[0]
+
+
+def test_a_slow_reply_shows_a_busy_sign_and_not_the_old_layers_results(page):
+    held = hold_layer_one(page)
+    expect(page.locator("#output canvas")).to_be_hidden()
+    expect(page.get_by_text("Running…")).to_be_visible()
+    held.continue_()
+    expect(page.locator("#output li").first).to_contain_text(re.compile(r"^\+.*channel 100"))
+    expect(page.get_by_text("Running…")).to_be_hidden()
+
+
+def test_a_late_error_does_not_hide_newer_results(page):
+    held = hold_layer_one(page)
+    page.select_option("#model", "facts")
+    expect_output(page, FACTS_SAMPLE_OUTPUT)
+    held.fulfill(status=504, json={"code": "deadline", "error": "too late"})
+    page.evaluate("fetch('health/live').then((reply) => reply.text())")  # Its reply follows the late one.
+    settle(page)
+    expect(page.get_by_role("alert")).to_be_hidden()
+    expect_output(page, FACTS_SAMPLE_OUTPUT)
+
+
+def test_a_wrong_key_gets_its_own_message_and_leaves_the_field(tab, guarded):
+    tab.goto(guarded.url)
+    expect_error(tab, "API key")
+    for wrong in ("barley", "ключ"):
+        tab.keyboard.type(f"{wrong}\n")
+        expect_error(tab, "refused that API key")
+        expect(tab.locator("#key")).to_have_value("")
+        expect(tab.locator("#key")).to_be_focused()
+    tab.keyboard.type("sesame\n")
+    expect_output(tab, FACTS_SAMPLE_OUTPUT)
+    tab.reload()
+    assert "sesame" not in tab.evaluate("JSON.stringify([sessionStorage, localStorage])")
+
+
+def test_a_lost_connection_is_explained_and_the_page_recovers_unasked(page):
+    page.route("**/v1/**", lambda route: route.abort())
+    run_text(page, "3 1 0 0")
+    expect_error(page, "cannot be reached")
+    page.route("**/v1/**", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
+    expect_error(page, "A proxy answered 502")
+    page.unroute_all()
+    expect_output(page, list("3103"))
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_the_page_waits_for_a_server_that_is_loading(tab, models):
+    may_load = threading.Event()
+
+    def resolve(_):
+        assert may_load.wait(60)
+        return [models / "facts"]
+
+    with hosted(ready=False, resolve=resolve) as server:
+        try:
+            tab.goto(server.url)
+            expect_error(tab, "loading")
+        finally:
+            may_load.set()
+        expect_output(tab, FACTS_SAMPLE_OUTPUT)
+
+
+@pytest.fixture
+def watched(tab, models, tmp_path, monkeypatch):
+    """A server that follows `tmp_path`, where `facts` is an alias. The tab has silenced that model's neuron."""
+    monkeypatch.setattr(lifecycle, "WATCH_SECONDS", 0.02)
+    (tmp_path / "facts").symlink_to(models / "facts")
+    (tmp_path / "gmlp").symlink_to(models / "gmlp")
+    with hosted(tmp_path, watch=True) as server:
+        tab.goto(server.url)
+        tab.click("#neuron-0-0")
+        tab.click("#silence")
+        expect_output(tab, list("11001010"))
+        yield server.service.repository
+
+
+def test_a_replaced_model_is_announced_and_runs_without_the_old_edits(tab, watched, repository, tmp_path):
+    before = watched.models["facts"]
+    (tmp_path / ".next").symlink_to(repository / "block")
+    (tmp_path / ".next").replace(tmp_path / "facts")
+    until(lambda: watched.models["facts"] is not before)
+    tab.get_by_role("button", name="Run").click()
+    expect(tab.get_by_text("was replaced on the server")).to_be_visible()
+    expect(tab.locator("#output tr").nth(1).locator("td")).to_have_count(8)
+    assert "edit" not in tab.input_value("#call")
+
+
+def test_failed_and_removed_models_are_named_and_the_others_still_run(tab, watched, tmp_path):
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken/manifest.json").write_text("{")
+    (tmp_path / "facts").unlink()
+    until(lambda: "broken" in watched.failures and "facts" not in watched.models)
+    tab.get_by_role("button", name="Run").click()
+    expect(tab.get_by_text('Model "broken" failed to load')).to_be_visible()
+    expect_error(tab, "no longer served")
+    tab.select_option("#model", "gmlp")
+    expect(tab.locator("#middle canvas")).to_be_visible()
+
+
+def test_a_prefix_gains_its_last_slash(tab, guarded):
+    strip_prefix(tab, guarded)
+    tab.goto(f"{guarded.url}/ffn?from=link", wait_until="commit")
+    expect_error(tab, "API key")
+    assert tab.url == f"{guarded.url}/ffn/?from=link"
+
+
+def test_a_prefix_that_the_server_was_not_told_of_gets_advice(tab, site):
+    strip_prefix(tab, site)
+    tab.goto(f"{site.url}/ffn")
+    expect(tab.get_by_text("does not end in a slash")).to_be_visible()
+
+
+def test_on_a_phone_a_neuron_opens_on_screen_and_names_stay_text(page):
+    page.set_viewport_size(PHONE)
+    page.select_option("#model", MARKUP)
+    run_text(page, "1 1 0 0\n" * 20)
+    expect(page.locator("#middle tr")).to_have_count(21)
+    page.click("#neuron-0-0")
+    expect(page.locator("#silence")).to_be_in_viewport(ratio=1)
+    expect(page.locator(".tokens li")).to_have_text(json.dumps(MARKUP))
+    assert page.locator("img").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+
+def test_the_keyboard_reaches_any_neuron_and_silences_it_in_a_few_presses(page):
+    choose_wide(page)
+    page.focus("#vectors")
+    tab_to(page, "Neuron 0 on token 0", 6)
+    page.keyboard.press("Enter")
+    expect(page.locator("#neuron")).to_be_visible()
+    tab_to(page, "Silence it", 1)
+    page.keyboard.press("Enter")
+    expect(page.locator("#change")).to_contain_text("#0 silenced")
+    for key in ("Escape", "ArrowDown", "ArrowDown", "ArrowRight"):
+        page.keyboard.press(key)
+    expect(page.locator("#neuron-2-1")).to_be_focused()
+    page.keyboard.press("Tab")
+    page.keyboard.type("7\n")
+    expect(page.locator("#neuron-title")).to_have_text("Neuron #7")
+
+
+def test_behind_a_prefix_and_a_key_the_calls_shown_run_and_nothing_comes_from_elsewhere(tab, guarded):
+    refused = strip_prefix(tab, guarded)
+    tab.goto(f"{guarded.url}/ffn/")
+    expect_error(tab, "API key")
+    tab.keyboard.type("sesame\n")
+    tab.click("#neuron-0-0")
+    expect(tab.locator("#neuron-body")).to_contain_text("bias -1")
+    tab.click("#silence")
+    expect_output(tab, list("11001010"))
+    expect(tab.locator("#difference td").nth(3)).to_have_text("-1")
     for language, runner in (("curl", "bash"), ("Python", sys.executable)):
-        page.select_option("#language", language)
-        code = page.input_value("#call").replace("/ffn/", "/")
+        tab.select_option("#language", language)
+        code = tab.input_value("#call").replace("/ffn/", "/")
         assert "sesame" not in code
         printed = subprocess.check_output([runner, "-c", code], env={"FFNSERVE_API_KEY": "sesame"}, text=True)
         assert "[[1.0,1.0,0.0,0.0],[1.0,0.0,1.0,0.0]]" in printed.replace(" ", "")
-
-
-def test_vectors_come_from_text_and_files_and_errors_are_shown(page, tmp_path):
-    for text, phrase in (("1 2 3", "width 3"), ("1, x", '"x"'), ("1,5;2;3;4", "decimal commas")):
-        page.fill("#vectors", text)
-        page.click("text=Run")
-        expect(page.get_by_role("alert")).to_contain_text(phrase)
-    page.fill("#vectors", "tensor([[2., 1.,\n 0., 0.]])")
-    page.click("text=Run")
-    expect(page.locator("#output td")).to_have_text(list("2102"))
-    np.save(tmp_path / "x.npy", np.asfortranarray([[1, 2, 3, 4], [5, 0, 0, 0]], ">f4"))
-    page.set_input_files("#file", tmp_path / "x.npy")
-    expect(page.locator("#output td")).to_have_text(list("12365004"))
-
-
-def test_gmlp_shows_its_spatial_weights_and_names_stay_text(page):
-    page.select_option("#model", "gmlp")
-    expect(page.locator("#middle")).to_contain_text("16 output tokens by 16 input tokens")
-    page.select_option("#model", MARKUP)
-    page.click("#neuron-0-0")
-    expect(page.locator(".tokens li")).to_have_text(json.dumps(MARKUP))
-    assert page.locator("img").count() == 0
-    page.set_viewport_size({"width": 360, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
-
-
-def test_the_api_page_needs_nothing_from_the_internet(site, page):
-    page.goto(f"{site[0].url}/ffn/docs")
-    expect(page.get_by_text("Run one layer")).to_be_visible()
+    tab.goto(f"{guarded.url}/ffn/docs")
+    expect(tab.get_by_text("Run one layer")).to_be_visible()
+    assert not refused

@@ -7,6 +7,8 @@ const NEGATIVE = { full: [33, 102, 172], darkest: [4, 14, 60] };
 const POSITIVE = { full: [214, 84, 36], darkest: [56, 0, 6] };
 // For normally distributed values, this many medians are about four standard deviations.
 const MEDIANS_TO_FULL_COLOUR = 6;
+// Below this brightness, out of 255, white text is easier to read than black.
+const DARK_BRIGHTNESS = 110;
 
 // `limit` is the size that takes the full colour, and `largest` is the size of the most extreme value.
 export function scaleOf(rows) {
@@ -27,6 +29,8 @@ export function colourOf(value, { limit, largest }) {
   if (size <= limit) return blend(ZERO, full, size / limit);
   return blend(full, darkest, Math.log(size / limit) / Math.log(largest / limit));
 }
+
+export const isDark = ([red, green, blue]) => 0.3 * red + 0.59 * green + 0.11 * blue < DARK_BRIGHTNESS;
 
 export function legend(scale) {
   const { limit, largest } = scale;

@@ -19,7 +19,12 @@ export function say(id, text) {
   target.hidden = !text;
 }
 
-export const short = (value) => String(Number(value.toPrecision(3)));
+// It keeps three digits, or up to six if rounding would turn whole ones into zeros.
+export function short(value) {
+  const size = Math.abs(value);
+  if (size >= 1e6) return value.toExponential(2);
+  return String(size >= 1000 ? Math.round(value) : Number(value.toPrecision(3)));
+}
 
 export const signed = (value) => (value > 0 ? "+" : "") + short(value);
 

@@ -44,7 +44,7 @@ export function drawFiring(result) {
   const hadFocus = holder.contains(document.activeElement);
   const scrolled = holder.querySelector(".scroll")?.scrollTop;
   const { firing, firstToken } = result;
-  const headings = firing.indices[0].map((_, rank) => (rank ? `${rank + 1}` : "strongest"));
+  const headings = firing.indices[0].map((_, rank) => (rank ? `${rank + 1}` : "top"));
   const content = (row, rank) => neuronButton(result, row, rank);
   holder.replaceChildren(...heatTable(firing.values, { headings, firstRow: firstToken, content }));
 

@@ -1,18 +1,18 @@
 // Heat maps: a table of numbers for narrow rows, and for wide ones a picture with its largest values listed below.
 import { heatCanvas } from "./canvas.js";
-import { colourOf, legend, scaleOf } from "./colours.js";
+import { colourOf, isDark, legend, scaleOf } from "./colours.js";
 import { counted, element, note, short, signed } from "./dom.js";
 
 const MOST_COLUMNS_IN_A_TABLE = 8;
-const WHITE_TEXT_SHARE = 0.8;
 
 // `firstRow` is the number of the first row, or null for a lone vector. `content(row, column)` is what a cell shows.
 export function heatTable(rows, { headings, firstRow, content = (row, column) => short(rows[row][column]) }) {
   const scale = scaleOf(rows);
   const cell = (value, row, column) => {
     const made = element("td", {}, content(row, column));
-    made.style.background = `rgb(${colourOf(value, scale)})`;
-    made.style.color = Math.abs(value) > WHITE_TEXT_SHARE * scale.limit ? "white" : "black";
+    const colour = colourOf(value, scale);
+    made.style.background = `rgb(${colour})`;
+    made.style.color = isDark(colour) ? "white" : "black";
     return made;
   };
   const line = (label, cells) => {
@@ -24,18 +24,17 @@ export function heatTable(rows, { headings, firstRow, content = (row, column) =>
   return [element("div", { className: "scroll" }, element("table", {}, head, ...body)), legend(scale)];
 }
 
-// It gives the values of largest size, largest first, each with its row and column. Zeros are left out.
+// It gives the extreme of each of the `count` most extreme columns, largest first. Zeros are left out.
+// One column often leads in every row, and would otherwise fill the list.
 function largestOf(rows, count) {
-  const largest = [];
+  const extremes = rows[0].map((_, column) => ({ value: 0, row: 0, column }));
   rows.forEach((values, row) => {
     values.forEach((value, column) => {
-      if (Math.abs(value) <= Math.abs(largest[count - 1]?.value ?? 0)) return;
-      largest.push({ value, row, column });
-      largest.sort((first, second) => Math.abs(second.value) - Math.abs(first.value));
-      largest.splice(count);
+      if (Math.abs(value) > Math.abs(extremes[column].value)) extremes[column] = { value, row, column };
     });
   });
-  return largest;
+  extremes.sort((first, second) => Math.abs(second.value) - Math.abs(first.value));
+  return extremes.slice(0, count).filter(({ value }) => value !== 0);
 }
 
 function listOfLargest(rows, count, placeName) {
@@ -54,11 +53,12 @@ export function heatMap(rows, { headings = null, firstRow = null, axes = ["token
   const isVector = firstRow === null;
   const placeName = (row, column) => (isVector ? "" : `${rowNoun} ${firstRow + row}, `) + `${columnNoun} ${column}`;
   const size = (isVector ? "" : `${counted(rows.length, rowNoun)} by `) + counted(width, columnNoun);
+  const caption = isVector ? "The largest values:" : `The largest values, one for each ${columnNoun}:`;
   const scale = scaleOf(rows);
   return [
     heatCanvas(rows, scale, `Heat map of ${size}`, placeName),
     legend(scale),
-    note(scale.largest ? `${size}. The largest are:` : `${size}.`),
+    note(scale.largest ? `${size}. ${caption}` : `${size}.`),
     listOfLargest(rows, listed, placeName),
   ];
 }

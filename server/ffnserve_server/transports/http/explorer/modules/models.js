@@ -8,14 +8,12 @@ export async function readModels(signal) {
   const { models, failed } = await ask("v1/models", signal);
   const before = currentModel();
   Object.assign(state, { models, failed, needsKey: false });
+  if (!currentModel()) forgetNeurons();
   if (!models.length) throw new PassingError("The server has no model loaded.");
 
   state.modelName ??= (models.find(({ name }) => name === FIRST_CHOICE) ?? models[0]).name;
   const model = currentModel();
-  if (!model) {
-    forgetNeurons();
-    throw new Error(`Model "${state.modelName}" is no longer served. Choose another.`);
-  }
+  if (!model) throw new Error(`Model "${state.modelName}" is no longer served. Choose another.`);
   if (before && before.fingerprint !== model.fingerprint) {
     forgetNeurons();
     state.notice = `Model "${model.name}" was replaced on the server. The page runs the new version, with no edits.`;

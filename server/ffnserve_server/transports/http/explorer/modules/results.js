@@ -5,7 +5,7 @@ import { drawFiring } from "./firing.js";
 import { heatMap } from "./heat.js";
 import { currentPart, state } from "./state.js";
 
-const CHANGES_LISTED = 10;
+const CHANGES_LISTED = 8;
 const WEIGHTS_LISTED = 3;
 
 // While a run lasts, the result before it is dimmed. If it is of another model, layer or part, it is not shown at all.
@@ -67,7 +67,7 @@ export function drawCode() {
 export function drawResult() {
   const { result } = state;
   const layout = { headings: result.model.directions, firstRow: result.firstToken };
-  say("input-label", `${result.label}.`);
+  say("input-label", result.label);
   fill("input", ...heatMap(result.input, layout));
   drawMiddle(result);
   fill("output", ...heatMap(result.output, layout));
