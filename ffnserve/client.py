@@ -4,6 +4,7 @@ import copy
 import os
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from time import monotonic
 from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 import numpy as np
@@ -53,11 +54,11 @@ class Client:
         self, url: str | None = None, api_key: str | None = None, timeout: float = 60, retries: int = 3
     ) -> None:
         url = url or os.environ.get("FFNSERVE_URL") or "http://127.0.0.1:8000"
-        self._use(transport_for(url, api_key or os.environ.get("FFNSERVE_API_KEY"), timeout), retries)
+        self._use(transport_for(url, api_key or os.environ.get("FFNSERVE_API_KEY"), timeout), retries, timeout)
 
-    def _use(self, transport: Transport, retries: int) -> None:
+    def _use(self, transport: Transport, retries: int, timeout: float | None) -> None:
         """Sends all later calls through `transport`. Nothing else in this class depends on which kind it is."""
-        self._transport, self._retries = transport, retries
+        self._transport, self._retries, self._timeout = transport, retries, timeout
         self._known: dict[tuple[str, str | None], Info] = {}
 
     def __enter__(self) -> Self:
@@ -84,17 +85,21 @@ class Client:
         part: str = "block",
         *,
         edit: Edit = None,
+        scale: Edit = None,
+        add: Edit = None,
         fingerprint: str | None = None,
     ) -> Any:
         """[..., tokens, d_in] -> [..., tokens, d_out]: an array, a tensor, a list or a column, and the same back.
 
-        `edit` sets hidden neurons, as in {17: 0.0}.
+        `edit` sets hidden neurons, as in {17: 0.0}. Then `scale` multiplies neurons, and `add` adds to them.
+        The parts "up" and "down" are the halves of "mlp": to the hidden layer, and from it.
         The whole result comes from one version of the model. With `fingerprint`, it comes from that one or not at all.
         """
-        packed, name, pairs = pack_any(x), _name(layer), _pairs(edit)
+        packed, name = pack_any(x), _name(layer)
 
         def run(info: Info) -> Array:
-            call = Call(model, name, part, pairs, info["fingerprint"])
+            call = Call(model, name, part, _pairs(edit), info["fingerprint"], _pairs(scale), _pairs(add))
+            info = as_seen_by(part, info)
             width = info["layers"][-1]["d_out"]
             y = np.empty((len(packed.rows), width), _wire_type(packed))
             for span, rows, lengths in _pieces(packed, info, width * y.itemsize):
@@ -113,14 +118,16 @@ class Client:
         top_k: int | None = None,
         neurons: Sequence[int] | None = None,
         edit: Edit = None,
+        scale: Edit = None,
+        add: Edit = None,
         fingerprint: str | None = None,
     ) -> Neurons:
         """Each token's `top_k` hidden activations by absolute value (10 unless given), or those of `neurons`."""
-        packed, name, pairs = pack_any(x), _name(layer), _pairs(edit)
+        packed, name = pack_any(x), _name(layer)
         choice = Choice(None if top_k is None else int(top_k), None if neurons is None else list(map(int, neurons)))
 
         def run(info: Info) -> Neurons:
-            call = Call(model, name, part, pairs, info["fingerprint"])
+            call = Call(model, name, part, _pairs(edit), info["fingerprint"], _pairs(scale), _pairs(add))
             count = len(neurons) if neurons is not None else min(top_k or 10, info["layers"][0]["d_hidden"] or 1)
             shape = len(packed.rows), max(count, 1)
             indices, values = np.empty(shape, np.int64), np.empty(shape, FLOAT32)
@@ -163,6 +170,17 @@ class Client:
                 _pause(attempt)
         return request(*arguments, **named)
 
+    def _patiently(self, call: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
+        """Waits for a server that is restarting, up to the timeout. Failing would lose all of a generation so far."""
+        started = monotonic()
+        while True:
+            try:
+                return call(*arguments, **named)
+            except UnavailableError:
+                if self._timeout is not None and monotonic() - started >= self._timeout:
+                    raise
+                _pause(0)
+
     def _with_one_version(self, model: str, layer: str | None, fingerprint: str | None, run: Callable[[Info], T]) -> T:
         """Calls `run` with the model's description, and again with a new one if the model is replaced midway."""
         known = self._known.get((model, layer))
@@ -183,6 +201,14 @@ class Client:
         if fingerprint not in (None, info["fingerprint"]):
             raise ModelChangedError(f'model "{info["name"]}" has been replaced', "wrong_fingerprint", 409)
         return run(info)
+
+
+def as_seen_by(part: str, info: Info) -> Info:
+    """The description, with the widths that this part takes and gives."""
+    if part not in ("up", "down") or not info["layers"][0]["d_hidden"]:
+        return info
+    side = "d_out" if part == "up" else "d_in"
+    return info | {"layers": [layer | {side: layer["d_hidden"] or layer[side]} for layer in info["layers"]]}
 
 
 def _pause(attempt: int) -> None:

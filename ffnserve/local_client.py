@@ -23,9 +23,10 @@ class LocalClient(Client):
         require("LocalClient", "cpu")
         from .transports.in_process import InProcessTransport
 
-        transport = InProcessTransport(_checked(settings, [_anchored(source) for source in sources]))
+        checked = _checked(settings, [_anchored(source) for source in sources])
+        transport = InProcessTransport(checked)
         transport.open()
-        self._use(transport, retries)
+        self._use(transport, retries, checked.timeout)
 
 
 def _anchored(source: str | os.PathLike[str]) -> str:

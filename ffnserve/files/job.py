@@ -12,7 +12,7 @@ from typing import BinaryIO
 import numpy as np
 from tqdm import tqdm
 
-from ..client import Client
+from ..client import Client, as_seen_by
 from ..extras import require
 from ..packing import Array
 from ..transports import Info
@@ -67,7 +67,7 @@ def transform_file(client: Client, info: Info, job: Job) -> None:
     """`info` describes the model. If that is replaced midway the job stops, so that no file mixes two versions."""
     out_format = _checked_output(job)
     try:
-        _run(client, info, job, out_format)
+        _run(client, as_seen_by(job.part, info), job, out_format)
     except ValueError as error:
         raise ValueError(f"{job.input}: {error}") from error
 

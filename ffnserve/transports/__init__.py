@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from ..packing import Array
 
 Info = dict[str, Any]
+Pairs = tuple[tuple[int, float], ...]
 
 
 class Call(NamedTuple):
@@ -18,8 +19,14 @@ class Call(NamedTuple):
     model: str
     layer: str | None
     part: str
-    edit: tuple[tuple[int, float], ...]
+    edit: Pairs
     fingerprint: str
+    scale: Pairs = ()
+    add: Pairs = ()
+
+    def edits(self) -> dict[str, Pairs]:
+        """Those that it has, by the names of their options."""
+        return {name: pairs for name in ("edit", "scale", "add") if (pairs := getattr(self, name))}
 
 
 class Choice(NamedTuple):

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 
 import numpy as np
 
-from ..errors import BY_STATUS, FfnserveError, UnavailableError
+from ..errors import BY_STATUS, FfnserveError, InvalidRequestError, UnavailableError
 from ..packing import WIRE_TYPES, Array
 from . import Call, Choice, Info
 from .connections import Body, Connections, Reply, connect_to_host
@@ -20,6 +20,8 @@ _RAW_TYPE = b"Content-Type: %b\r\n" % RAW
 # A request of up to this size is joined and sent in one write.
 _JOINED_BYTES = 1 << 16
 _MAX_JSON_BYTES = 1 << 28
+_LONGEST_URL = (1 << 16) - 1
+_ROWS_INSTEAD = 'for so many neurons, take the hidden rows with part="up", and send them back changed with part="down"'
 _LIMITS = ("max_body_bytes", "max_reply_bytes", "max_pending_bytes")
 
 
@@ -116,6 +118,9 @@ class HttpTransport:
         return reply
 
     def _post_head(self, target: str, headers: bytes, size: int) -> bytes:
+        if len(self._root) + len(target) > _LONGEST_URL:
+            message = f"the options take {len(target)} bytes, and a URL may have {_LONGEST_URL}; {_ROWS_INSTEAD}"
+            raise InvalidRequestError(message, "too_large", 413)
         line = b"POST %b%b HTTP/1.1\r\n" % (self._root, target.encode())
         return b"%b%b%bContent-Length: %d\r\n\r\n" % (line, self._headers, headers, size)
 
@@ -164,9 +169,15 @@ def _quoted_options(part: str, fingerprint: str) -> str:
 
 def _target(call: Call, route: str, dtype: str) -> str:
     target = f"{_path(call.model, call.layer)}/{route}?{_quoted_options(call.part, call.fingerprint)}&dtype={dtype}"
-    if call.edit:
-        target += f"&edit={quote(','.join(f'{index}:{value}' for index, value in call.edit), ':,')}"
+    if call.edit or call.scale or call.add:
+        for name, pairs in call.edits().items():
+            target += f"&{name}={quote(','.join(f'{index}:{_shortest(value)}' for index, value in pairs), ':,')}"
     return target
+
+
+def _shortest(value: float) -> str:
+    """The server rounds it to float32, so more digits would only lengthen the URL."""
+    return str(np.float32(value) if abs(value) < 1e38 else value).removesuffix(".0")
 
 
 def _is_description(found: Any) -> bool:
@@ -183,6 +194,8 @@ def _refusal(reply: Reply) -> FfnserveError:
         message, code = fields["error"], fields["code"]
     except (ValueError, KeyError, TypeError, RecursionError):  # This is a proxy's page.
         message, code = f"the server answered {reply.status} {reply.reason[:80].decode('latin-1')}", None
+        if reply.status == 414:
+            return InvalidRequestError(f"{message}, as a proxy does beyond about 8 KB; {_ROWS_INSTEAD}", code, 414)
         if reply.status == 500:  # Ray's proxy says this when the replica behind it dies.
             return UnavailableError(message, code, reply.status)
     return BY_STATUS.get(reply.status, FfnserveError)(message, code, reply.status)

@@ -99,10 +99,10 @@ class InProcessTransport:
         return Neuron.of(model, self._service_with(model).model(model), layer, index).model_dump(mode="json")
 
     def transform(self, call: Call, rows: Array, lengths: Sequence[int] | None, out: Array) -> None:
-        self._infer(call, Options, {"edit": call.edit or None, "lengths": lengths}, rows, out)
+        self._infer(call, Options, {**call.edits(), "lengths": lengths}, rows, out)
 
     def neurons(self, call: Call, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
-        result = self._infer(call, NeuronOptions, {"edit": call.edit or None, **choice._asdict()}, rows)
+        result = self._infer(call, NeuronOptions, call.edits() | choice._asdict(), rows)
         _fill_reading(result, indices, values)
 
     def experts(self, call: Call, rows: Array, indices: Array, weights: Array) -> None:

@@ -59,6 +59,9 @@ def calls_of(layer, tokens):
         longest = read_manifest(layer._folder).max_length
         axes = (tokens, longest) if longest else (tokens,)
         yield program, np.ones((*axes, program.d_in), "float32"), {}, (*axes, program.d_out)
+    for (_, edits), program in layer.halves.items():
+        extras = {"places": np.arange(2), "values": np.ones(2, "float32")} if edits else {}
+        yield program, np.ones((tokens, program.d_in), "float32"), extras, (tokens, program.d_out)
     for use, program in layer.neuron_programs.items():
         extras = {"places": np.arange(2), "values": np.ones(2, "float32")} if use.edits else {}
         extras |= {"chosen": np.full((tokens, 4), -1)} if use.reads else {}

@@ -179,7 +179,7 @@ def test_the_client_does_the_same_over_another_transport(server):
             out[:] = 2 * rows
 
     client = Client()
-    client._use(Doubling(), retries=0)
+    client._use(Doubling(), retries=0, timeout=None)
     x = torch.tensor(rows(2, 3, 8))
     assert torch.equal(client.transform("block", x), 2 * x)
 

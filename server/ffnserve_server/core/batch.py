@@ -150,11 +150,7 @@ def _run_on_neurons(key: BatchKey, inputs: list[Array], jobs: list[Job]) -> tupl
     row_numbers = _split(np.arange(tokens), inputs)
     extras: dict[str, Array] = {}
     if key.edits:
-        places, values = [], []
-        for job, numbers in zip(jobs, row_numbers, strict=True):
-            places.append(numbers[:, None] * program.d_hidden + [index for index, _ in job.plan.edits])
-            values.append(np.tile([value for _, value in job.plan.edits], len(numbers)))
-        extras.update(places=np.concatenate(places, None), values=np.concatenate(values, dtype=np.float32))
+        extras = _edit_inputs(inputs, jobs, row_numbers, program.d_hidden)
     if not key.reads:
         y = program.run(inputs, **extras)
         return y, _split(y, inputs)
@@ -165,6 +161,24 @@ def _run_on_neurons(key: BatchKey, inputs: list[Array], jobs: list[Job]) -> tupl
     y = program.run(inputs, chosen=chosen, **extras)
     outputs = [pairs.take(order, axis=1) for pairs, (_, order) in zip(_split(y, inputs), choices, strict=True)]
     return y, [pairs.reshape(len(pairs), -1) for pairs in outputs]
+
+
+def _edit_inputs(inputs: list[Array], jobs: list[Job], row_numbers: list[Array], d_hidden: int) -> dict[str, Array]:
+    tables, reader = [job.plan.edits for job in jobs if job.plan.edits], jobs[0].plan.reader
+    activations: list[Array | None] = [None] * len(tables)
+    if reader and (widths := [len(table.neurons) for table in tables if table.needs_activations]):
+        # The whole batch is read, so that a router chooses the same experts now and when the edits are made.
+        chosen = np.zeros((sum(map(len, inputs)), max(widths)), np.int64)
+        for numbers, table in zip(row_numbers, tables, strict=True):
+            if table.needs_activations:
+                chosen[numbers, : len(table.neurons)] = table.neurons
+        found = zip(_split(reader.run(inputs, chosen=chosen), inputs), tables, strict=True)
+        activations = [pairs[:, : len(table.neurons), 1] if table.needs_activations else None for pairs, table in found]
+    places, values = [], []
+    for table, numbers, before in zip(tables, row_numbers, activations, strict=True):
+        places.append(numbers[:, None] * d_hidden + table.neurons)
+        values.append(table.values(len(numbers), before))
+    return {"places": np.concatenate(places, None), "values": np.concatenate(values, None)}
 
 
 def _columns(reading: Reading, d_hidden: int) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from ..engine import Device, LoadedLayer, NeuronUse, Program, SessionChain
+from ..engine import Device, Half, LoadedLayer, NeuronUse, Program, SessionChain
 from ..engine.heap import release_compiler_pages
 from ..errors import LoadError, RequestError, layer_required, quoted, unknown_layer
 from ..format.manifest import Part, read_manifest
@@ -62,14 +62,16 @@ class Model:
 
     def plan(self, request: Request) -> Plan:
         check_fingerprint(request, self.manifest)
-        name, part, reading = request.model, request.part, request.reading
-        if reading and reading.experts:
-            program = self._router(name, request.layer, part)
-        elif request.edits or reading:
-            use = NeuronUse(part, edits=bool(request.edits), reads=reading is not None)
+        name, reading, edits = request.model, request.reading, any(request.edits)
+        if request.part == "up" or request.part == "down":
+            program = self._half(request, request.part)
+        elif reading and reading.experts:
+            program = self._router(name, request.layer, request.part)
+        elif edits or reading:
+            use = NeuronUse(request.part, edits, reads=reading is not None)
             program = self.hidden_layer(name, request.layer).neuron_programs[use]
         else:
-            program = self.program(name, request.layer, part)
+            program = self.program(name, request.layer, request.part)
         layer = self._named_or_only(name, request.layer) if self.manifest.kind == "position_wise" else None
         return Plan(request, self.manifest, program, layer)
 
@@ -78,6 +80,17 @@ class Model:
             return self.layer(name, layer)
         self.program(name, None, "block")  # This refuses a model that has several layers.
         return next(iter(self.layers.values()))
+
+    def _half(self, request: Request, half: Half) -> Program:
+        found, edits = self.hidden_layer(request.model, request.layer), any(request.edits)
+        if not found.halves:
+            where = f"layer {found.spec.name} of model {quoted(request.model)}"
+            raise RequestError("unknown_part", f"{where} is a mixture of experts, which has only block and mlp")
+        if request.reading:
+            raise RequestError("bad_option", f"part {half} is only for transform; here, give block or mlp")
+        if (half, edits) not in found.halves:
+            raise RequestError("bad_option", "part down takes no edit, scale or add; change the rows that you send")
+        return found.halves[half, edits]
 
     def _router(self, name: str, layer: str | None, part: Part) -> Program:
         found = self._named_or_only(name, layer)

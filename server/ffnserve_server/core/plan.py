@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..engine import LoadedLayer, Program
+from ..engine import LoadedLayer, NeuronUse, Program
 from ..errors import RequestError, quoted
-from ..format.manifest import Manifest
+from ..format.manifest import Manifest, Part
+from .edits import EditTable
 from .request import FLOAT32, Request
 
 # A batch's tokens times its program's widest tensor stay within this, which is 512 MiB of fp32.
@@ -27,24 +28,27 @@ class Plan:
 
     __slots__ = (
         *("d_in", "edits", "is_sequence", "key", "manifest", "max_tokens", "model_name", "reading", "result_width"),
-        *("layer_name", "router"),
+        *("layer_name", "reader", "router"),
     )
 
     def __init__(self, request: Request, manifest: Manifest, program: Program, layer: LoadedLayer | None) -> None:
         """`layer` is None for a whole gMLP stack."""
         self.model_name, self.manifest = request.model, manifest
-        self.edits, self.reading = request.edits, request.reading
+        self.edits, self.reading = EditTable(request.edits) if any(request.edits) else None, request.reading
         reads_neurons = self.reading is not None and not self.reading.experts
-        self.key = BatchKey(program, bool(self.edits), reads_neurons)
+        self.key = BatchKey(program, self.edits is not None, reads_neurons)
         self.is_sequence, self.d_in = program.kind == "sequence", program.d_in
         self.result_width = program.d_out
         if self.reading:
             self.result_width = self.reading.width(program.d_hidden) if reads_neurons else program.d_out // 2
         self.layer_name = layer.spec.name if layer else ""
+        part: Part = "block" if request.part == "block" else "mlp"
+        # This gives the activations that the edits start from.
+        self.reader = layer.neuron_programs[NeuronUse(part, edits=False, reads=True)] if layer and self.edits else None
         # This says which experts the program runs. It is None unless it runs some.
-        self.router = layer.routers.get(request.part) if layer and (reads_neurons or not self.reading) else None
+        self.router = layer.routers.get(part) if layer and (reads_neurons or not self.reading) else None
         self.max_tokens = max(1, MAX_BATCH_VALUES // program.widest)
-        named = [index for index, _ in self.edits]
+        named = request.edits.neurons() if self.edits else []
         if self.reading:
             named += self.reading.neurons
         if named and max(named) >= program.d_hidden:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..engine import Array
+from ..engine import Array, Half
 from ..format.manifest import Part
 
 FLOAT32 = np.dtype("float32")
@@ -14,7 +14,19 @@ FLOAT32 = np.dtype("float32")
 NO_ROWS = np.empty((0, 0), FLOAT32)
 
 Lengths = Sequence[int] | Array | None  # None means that the rows are one sequence.
-Edits = Sequence[tuple[int, float]]  # Each pair is a neuron, and the value that it is set to.
+Pairs = Sequence[tuple[int, float]]  # Each is a neuron and a number.
+RequestPart = Literal[Part, Half]
+
+
+class Edits(NamedTuple):
+    """Neurons are set to `values`, then multiplied by `factors`, and then have `offsets` added."""
+
+    values: Pairs = ()
+    factors: Pairs = ()
+    offsets: Pairs = ()
+
+    def neurons(self) -> list[int]:
+        return sorted({index for pairs in self for index, _ in pairs})
 
 
 class Reading(NamedTuple):
@@ -33,7 +45,7 @@ class Reading(NamedTuple):
 class Request:
     model: str
     layer: str | None  # None means the only layer, or a whole gMLP stack.
-    part: Part
+    part: RequestPart
     rows: Array  # [tokens, d_in] in any real type, with sequences back to back
     lengths: Lengths
     edits: Edits

@@ -9,13 +9,14 @@ from .cpu import Cpu
 from .cuda.advice import unused_card
 from .cuda.sessions import PROVIDER
 from .device import Array, Device, Engine, available_threads
-from .layer import LoadedLayer, NeuronUse, row_errors
+from .layer import Half, LoadedLayer, NeuronUse, row_errors
 from .program import Program, SessionChain
 
 __all__ = [
     "Array",
     "Device",
     "Engine",
+    "Half",
     "LoadedLayer",
     "NeuronUse",
     "Program",

@@ -80,6 +80,9 @@ class CpuChain(NamedTuple):
     def run(self, x: Rows, extras: dict[str, Array]) -> Array:
         """A session has no threads of its own. The pool's threads each take some of the rows, or of the sequences."""
         x, steps = joined(x), self.steps
+        if steps[0].name == "down" and steps[0].session.get_inputs()[0].type == "tensor(float16)":
+            with np.errstate(over="ignore"):  # A row that overflows is refused.
+                x = x.astype(np.float16)
         count = min(self.pool.helpers + 1, len(x), x.size // x.shape[-1] // _TOKENS_PER_THREAD)
         with self.turn:
             # Edits count through the whole batch, so a batch with edits is not cut.
@@ -108,4 +111,4 @@ def _run_steps(steps: Sequence[Step], x: Array, extras: dict[str, Array]) -> Arr
         y = step.session._sess.run(_OUTPUTS, feeds, None)[0]
     for rows in refused:
         y[rows] = np.nan
-    return y
+    return y.astype(np.float32, copy=False)  # A hidden layer may have 16 bits.

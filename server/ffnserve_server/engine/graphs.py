@@ -32,6 +32,16 @@ class Graphs:
         steps = [self._steps[name] for name in names]
         return SessionChain(self._device, steps, self._kind, spec.d_in, spec.d_out, d_hidden)
 
+    def up(self, edits: bool) -> SessionChain:
+        names, d_hidden = self._spec.parts["mlp"], self._spec.d_hidden or 0
+        steps = [self._steps[name] for name in (*names[: names.index("up") + 1], *["edit"] * edits)]
+        return SessionChain(self._device, steps, self._kind, self._spec.d_in, d_hidden, d_hidden * edits)
+
+    def down(self) -> SessionChain:
+        names = self._spec.parts["mlp"]
+        steps = [self._steps[name] for name in names[names.index("up") + 1 :]]
+        return SessionChain(self._device, steps, self._kind, self._spec.d_hidden or 0, self._spec.d_out)
+
     def router(self, part: Part) -> SessionChain:
         names = self._spec.parts[part]
         steps = [self._steps[name] for name in (*names[: names.index("route") + 1], "choices")]

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol, cast
+from typing import Literal, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -25,6 +25,9 @@ def row_errors(actual: Array, expected: Array) -> Array:
     return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
 
 
+Half = Literal["up", "down"]
+
+
 class NeuronUse(NamedTuple):
     """What a program does with the hidden layer. One that reads ends there."""
 
@@ -42,6 +45,16 @@ class Implementation(Protocol):
 
     def neuron_weights(self, expert: int) -> NeuronWeights:
         """A dense layer has only expert 0."""
+
+
+class Halves(Protocol):
+    """What the implementation of a dense layer has besides."""
+
+    def up(self, edits: bool) -> Program:
+        """[tokens, d_in] -> [tokens, d_hidden]"""
+
+    def down(self) -> Program:
+        """[tokens, d_hidden] -> [tokens, d_out]"""
 
 
 class Routes(Protocol):
@@ -63,6 +76,14 @@ class LoadedLayer:
                 for edits, reads in ((True, False), (False, True), (True, True))
             }
             self.routers = {part: cast(Routes, implementation).router(part) for part in spec.parts if spec.mixture}
+            self.halves: dict[tuple[Half, bool], Program] = {}  # The second key says whether it takes edits.
+            if spec.d_hidden and not spec.mixture:
+                dense = cast(Halves, implementation)
+                self.halves = {
+                    ("up", False): dense.up(False),
+                    ("up", True): dense.up(True),
+                    ("down", False): dense.down(),
+                }
         except LoadError:
             raise
         except ValueError as error:
@@ -88,6 +109,10 @@ class LoadedLayer:
                 self._compare(part, program, editor.run(x, **no_edits), expected, tolerance)
         if self.spec.d_hidden:
             self._check_neurons()
+        if self.halves:
+            expected, down = read_array(self._folder, self.spec.reference.outputs["mlp"]), self.halves["down", False]
+            hidden = self.halves["up", False].run(x)
+            self._compare("mlp", down, down.run(hidden), expected, tolerance)
 
     def _replay_in_flight(self, part: Part, program: SessionChain, x: Array, expected: Array, tolerance: float) -> None:
         """Each batch has the stored rows in another place, so one that gets another's memory gives wrong answers."""

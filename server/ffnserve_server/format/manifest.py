@@ -109,6 +109,7 @@ class Manifest(BaseModel):
     fingerprint: str = Field(pattern=r"^[0-9a-f]{32}$")
     source: str
     source_digests: dict[str, str] = {}
+    weight_digests: dict[str, dict[str, str]] = {}  # By layer, and then by the 16-bit type that they were rounded to.
     source_layers: PositiveInt
     min_length: PositiveInt = 1
     max_length: PositiveInt | None = None
@@ -118,6 +119,7 @@ class Manifest(BaseModel):
     directions: list[str] | None = None
     hook_point: str | None = None
     centred_inputs: bool | None = None
+    transcoder: bool | None = None
     layers: list[Layer] = Field(min_length=1)
 
     @model_validator(mode="after")

@@ -9,7 +9,7 @@ from ..core.model import Model
 from ..core.service import Service
 from ..engine import LoadedLayer
 from ..errors import RequestError, quoted
-from ..format.manifest import Kind, MeasuredError, Part
+from ..format.manifest import Kind, Manifest, MeasuredError, Part
 from ..format.weight_formats import Precision, Storage
 
 
@@ -37,14 +37,16 @@ class LayerInfo(BaseModel):
     experts: int | None = Field(description="In a mixture, how many routed experts it has")
     top_k: int | None = Field(description="In a mixture, how many of them each token takes")
     d_ff: int | None = Field(description="In a mixture, how many neurons each of them has")
+    weight_digests: dict[str, str] | None = Field(description="By these, `offload` tells that a model has its weights")
 
     @classmethod
-    def of(cls, layer: LoadedLayer, precision: Precision) -> Self:
+    def of(cls, layer: LoadedLayer, manifest: Manifest) -> Self:
         mixture = layer.spec.mixture
         return cls(
             **layer.spec.model_dump(include={"name", "d_in", "d_out", "d_hidden"}),
             parts=list(layer.programs),
-            storage=layer.spec.storage or precision,
+            storage=layer.spec.storage or manifest.precision,
+            weight_digests=manifest.weight_digests.get(layer.spec.name),
             experts=len(mixture.experts) if mixture else None,
             top_k=mixture.top_k if mixture else None,
             d_ff=mixture.d_ff if mixture else None,
@@ -67,6 +69,7 @@ class ModelInfo(BaseModel):
     directions: list[str] | None = Field(description="A name for each channel, in a hand-wired model")
     hook_point: str | None = Field(description="Where a sparse autoencoder's inputs come from")
     centred_inputs: bool | None = Field(description="Whether its inputs must have each row's mean taken out")
+    transcoder: bool | None = Field(description="Whether a sparse coder writes to another place than it reads")
     limits: Limits
     layers: list[LayerInfo]
 
@@ -80,7 +83,7 @@ class ModelInfo(BaseModel):
             engine=model.engine,
             tf32=model.device.tf32,
             limits=Limits(**service.settings.model_dump() | limits),
-            layers=[LayerInfo.of(layer, model.manifest.precision) for layer in layers or model.layers.values()],
+            layers=[LayerInfo.of(layer, model.manifest) for layer in layers or model.layers.values()],
         )
 
 

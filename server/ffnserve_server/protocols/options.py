@@ -15,10 +15,9 @@ from pydantic import (
     model_validator,
 )
 
-from ..core.request import NO_ROWS, Edits, Reading, Request
+from ..core.request import NO_ROWS, Edits, Reading, Request, RequestPart
 from ..core.ticket import Ticket
 from ..errors import RequestError, quoted
-from ..format.manifest import Part
 
 # A list in an option may have this many items. More would hold up the loop while they were checked.
 MAX_ITEMS = 1 << 17
@@ -46,7 +45,7 @@ def _pairs(value: object) -> object:
 
 def _once_each(edit: tuple[tuple[int, float], ...]) -> tuple[tuple[int, float], ...]:
     if len(dict(edit)) < len(edit):
-        raise ValueError("it sets a neuron twice")
+        raise ValueError("it names a neuron twice")
     return edit
 
 
@@ -65,7 +64,10 @@ Edit = Annotated[
 class CommonOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    part: Part = Field("block", description="`block` is the whole layer; `mlp` leaves out norms, scale and residual")
+    part: RequestPart = Field(
+        "block",
+        description="`block` is the whole layer; `mlp` has no norm, scale or residual, and is `up` and then `down`",
+    )
     dtype: Literal["float32", "float16", "bfloat16"] | None = Field(
         None, description="The type of raw bytes; float32 unless given"
     )
@@ -90,7 +92,7 @@ class CommonOptions(BaseModel):
         )
 
     def _edits(self) -> Edits:
-        return ()
+        return Edits()
 
     def _reading(self) -> Reading | None:
         return None
@@ -105,9 +107,11 @@ class Options(CommonOptions):
     edit: Edit | None = Field(
         None, description="Sets hidden neurons in every token of this request, as in `3:0,17:4.5`"
     )
+    scale: Edit | None = Field(None, description="Then multiplies these neurons, as in `3:2`")
+    add: Edit | None = Field(None, description="Then adds to these neurons, as in `17:1.5`")
 
     def _edits(self) -> Edits:
-        return self.edit or ()
+        return Edits(self.edit or (), self.scale or (), self.add or ())
 
 
 class NeuronOptions(Options):
@@ -137,7 +141,7 @@ def validated(kind: type[Kind], values: dict[str, object]) -> Kind:
             message = f"there is no option {name}; the options are {', '.join(kind.model_fields)}"
         else:
             message = first["msg"].removeprefix("Value error, ")
-            if first["loc"][:1] == ("edit",):
+            if first["loc"][:1] in (("edit",), ("scale",), ("add",)):
                 message += "; write it as 3:0,17:4.5"
             message = f"option {name} has {quoted(first['input'])}: {message}" if name else message
         raise RequestError("bad_option", message) from None

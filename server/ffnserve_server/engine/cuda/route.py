@@ -16,7 +16,7 @@ from .sessions import EdgeSessions
 _ALIGNMENT = 256
 # CUDA's kernels count elements in signed 32 bits, and go wrong silently beyond.
 _MAX_VALUES = 2**31 - 1
-_OUTPUT_TYPES = {"tensor(float16)": FORMATS["fp16"].dtype, "tensor(bfloat16)": FORMATS["bf16"].dtype}
+_TENSOR_TYPES = {"tensor(float16)": FORMATS["fp16"].dtype, "tensor(bfloat16)": FORMATS["bf16"].dtype}
 _FP16_MAX = 65504.0
 
 
@@ -99,19 +99,27 @@ class Route:
 
     def _plan(self, steps: Sequence[Step], watched: Sequence[bool]) -> None:
         y = skip = self._in_fp32(self.x, Region.WIDENED)
+        # A chain that begins or ends at the hidden layer may do so in 16 bits.
+        if (dtype := _TENSOR_TYPES.get(steps[0].session.get_inputs()[0].type, FP32.dtype)) != FP32.dtype:
+            y = self._fill(Region.ODD, y.shape, dtype)
+            self._cast(self._edges.narrow[dtype], skip, y)
         for number, step in enumerate(steps):
             if watched[number]:
                 self._watch(y)
             inputs = {"x": y} | {name: skip if name == "skip" else self.extras[name] for name in step.extras}
-            if number == len(steps) - 1 and self.result.dtype == FP32.dtype:
+            dtype = _TENSOR_TYPES.get(step.session.get_outputs()[0].type, FP32.dtype)
+            if number == len(steps) - 1 and self.result.dtype == dtype:
                 y = self.result
             else:
-                dtype = _OUTPUT_TYPES.get(step.session.get_outputs()[0].type, FP32.dtype)
                 y = self._fill(Region.ODD if number % 2 else Region.EVEN, self._shape_of(step), dtype)
             self.launches.append(Launch(step.session, inputs, y))
         self._watch(y)
-        if y is not self.result:
-            self._cast(self._edges.narrow[self.result.dtype], y, self.result)
+        if y is self.result:
+            return
+        if self.result.dtype == FP32.dtype:
+            self._cast(self._edges.widen[y.dtype], y, self.result)
+        else:
+            self._cast(self._edges.narrow[self.result.dtype], self._in_fp32(y, Region.WIDENED), self.result)
 
     def _shape_of(self, step: Step) -> tuple[int, ...]:
         return (*self.extras["chosen"].shape, 2) if step.width is None else (*self._axes, step.width)

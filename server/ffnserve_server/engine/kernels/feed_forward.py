@@ -33,18 +33,30 @@ class FeedForwardKernels:
         return neuron_weights(self._up, self._down)
 
     def program(self, part: Part, edits: bool = False, reads: bool = False) -> KernelProgram:
-        spec, formula, (before, source, after) = self._spec, self._formula, self._surroundings[part]
+        spec, formula, after = self._spec, self._formula, self._surroundings[part].after
         hidden = Buffer(Slot.OUTPUT if reads else Slot.HIDDEN, self._d_hidden)
-        up = self._up.steps(source, hidden, formula.activation, formula.clamp)
-        steps, weights = [*before, *up, *self._choose_features(hidden)], self._up.weights
-        if edits:
-            steps.append(self._step(set_neurons, ALL_ROWS, hidden=hidden))
+        steps, weights = self._steps_up(part, hidden, edits), self._up.weights
         if not reads:
             y = Buffer(Slot.OUTPUT, spec.d_out)
             steps += [*self._down.steps(hidden, y, often_zero=formula.activation in ("relu", "relu2")), *after]
             weights += self._down.weights
         d_hidden = self._d_hidden if edits or reads else 0
         return KernelProgram(self._kernels, steps, weights, spec.d_in, spec.d_out, d_hidden)
+
+    def up(self, edits: bool) -> KernelProgram:
+        d_hidden = self._d_hidden
+        steps = self._steps_up("mlp", Buffer(Slot.OUTPUT, d_hidden), edits)
+        return KernelProgram(self._kernels, steps, self._up.weights, self._spec.d_in, d_hidden, d_hidden * edits)
+
+    def down(self) -> KernelProgram:
+        steps = self._down.steps(Buffer(Slot.INPUT, self._d_hidden), Buffer(Slot.OUTPUT, self._spec.d_out))
+        return KernelProgram(self._kernels, steps, self._down.weights, self._d_hidden, self._spec.d_out)
+
+    def _steps_up(self, part: Part, hidden: Buffer, edits: bool) -> list[Step]:
+        before, source, _ = self._surroundings[part]
+        up = self._up.steps(source, hidden, self._formula.activation, self._formula.clamp)
+        editing = [self._step(set_neurons, ALL_ROWS, hidden=hidden)] if edits else []
+        return [*before, *up, *self._choose_features(hidden), *editing]
 
     def _choose_features(self, hidden: Buffer) -> list[Step]:
         coder = self._formula.coder
