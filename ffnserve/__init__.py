@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         UnavailableError,
     )
     from .local_client import LocalClient
-    from .offloading import load_offloaded, offload
+    from .offloading import load_offloaded, offload, remote_of
 
 __all__ = [
     "AsyncClient",
@@ -31,6 +31,7 @@ __all__ = [
     "UnavailableError",
     "load_offloaded",
     "offload",
+    "remote_of",
 ]
 _HOMES = {
     "AsyncClient": "async_client",
@@ -38,6 +39,7 @@ _HOMES = {
     "LocalClient": "local_client",
     "load_offloaded": "offloading",
     "offload": "offloading",
+    "remote_of": "offloading",
 }
 
 if not TYPE_CHECKING:

@@ -8,7 +8,7 @@ from .extras import require
 from .remote import Layers
 
 if TYPE_CHECKING:
-    from .remote.swapping import Offloaded
+    from .remote.offloaded import Offloaded
 
 
 def offload(hf_model: Any, client: Client, name: str, layers: Layers = None) -> "Offloaded":
@@ -20,7 +20,16 @@ def offload(hf_model: Any, client: Client, name: str, layers: Layers = None) -> 
     require("offloading", "transformers")
     from .remote.swapping import swap_checked
 
-    return swap_checked(hf_model, client, name, layers)
+    swap_checked(hf_model, client, name, layers)
+    return remote_of(hf_model)
+
+
+def remote_of(hf_model: Any) -> "Offloaded":
+    """What `offload` returns, for a model that is offloaded already, as one from `load_offloaded` is."""
+    require("offloading", "transformers")
+    from .remote.offloaded import Offloaded
+
+    return Offloaded(hf_model)
 
 
 def load_offloaded(

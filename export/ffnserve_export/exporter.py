@@ -95,6 +95,7 @@ def export_checkpoint(
             **_origin(reader, files, precision),
             **(_store_vocabulary(vocabulary, folder) if vocabulary else {}),
             source_layers=len(reader.layers),
+            weight_digests=_weight_digests(reader, chosen),
         )
         folder.publish(manifest)
     return manifest
@@ -107,6 +108,12 @@ def _origin(reader: Reader, files: Files, precision: Precision) -> dict[str, Any
         source = f"{reader.files.label} with the adapter {adapter.label}"
         digests, configs = digests | adapter.tensors.digests, [*configs, adapter.config]
     return {"source": source, "source_digests": digests, "fingerprint": _fingerprint(precision, [*configs, digests])}
+
+
+def _weight_digests(reader: Reader, layers: list[str]) -> dict[str, dict[str, str]]:
+    if not isinstance(reader, Checkpoint):
+        return {}
+    return {name: digests for name in layers if (digests := reader.weight_digests(name))}
 
 
 def _vocabulary(reader: Reader) -> Vocabulary:

@@ -32,7 +32,7 @@ def load(source: str, client: Client, name: str, layers: Layers, options: dict[s
     def build(self: Any, *arguments: Any, **named: Any) -> None:
         original.__init__(self, *arguments, **named)
         mlps = find_mlps(self, layers)
-        info = describe(client, name, list(mlps))
+        info = describe(client, name, list(mlps))[0]
         if info["source_digests"] != digests:
             raise ModelChangedError(
                 f'"{name}" was exported from {info["source"]}, whose files are not those of {source}'

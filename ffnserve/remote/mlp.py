@@ -1,14 +1,16 @@
 """The module that stands where an MLP was."""
 
 from collections import defaultdict
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from ..client import Client
+from .edits import Edit, combined
+from .passes import current_pass
+from .recording import Recorder
+from .scope import Scope
 
 
 class RemoteMLP(nn.Module):
@@ -17,47 +19,43 @@ class RemoteMLP(nn.Module):
         super().__init__()
         self.client, self.model, self.layer, self.fingerprint = client, model, layer, fingerprint
         self.returns_pair = returns_pair
+        self.edits, self.recorders = Scope[Edit](), Scope[Recorder]()
 
-    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, None]:
-        """[..., d_model] -> [..., d_model]"""
-        edits = [edit for edit in EDITS.get() if edit.mlp is self]
-        y = self._edited(x, edits) if edits else self._call(x)
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, None]:
+        """[..., d_model] -> [..., d_model]. Bloom has its MLP add the residual."""
+        edits, recorders = self.edits.active(), self.recorders.active()
+        y = self._inspected(x, edits, recorders) if edits or recorders else self._ask(self.client.transform, x)
         if x.requires_grad:
             y = _NoGradient.apply(x, y)  # type: ignore[no-untyped-call]
+        if residual is not None:
+            y = y + residual
         return (y, None) if self.returns_pair else y
 
-    def _call(self, x: Tensor, edit: dict[int, float] | None = None) -> Tensor:
-        y: Tensor = self.client.transform(self.model, x, self.layer, "mlp", edit=edit, fingerprint=self.fingerprint)
-        return y
+    def _ask(self, method: Any, x: Tensor, **options: Any) -> Any:
+        return self.client._patiently(method, self.model, x, self.layer, "mlp", fingerprint=self.fingerprint, **options)
 
-    def _edited(self, x: Tensor, edits: list["Edit"]) -> Tensor:
-        """One call for each set of edits that some positions share. An inner `with` block wins."""
-        tokens, groups = x.shape[-2], defaultdict(list)
-        for token in range(tokens):
-            groups[tuple(number for number, edit in enumerate(edits) if edit.covers(token, tokens))].append(token)
-        y = torch.empty_like(x, requires_grad=False)
-        for numbers, group in groups.items():
-            neurons = {index: value for number in numbers for index, value in edits[number].neurons.items()}
-            y[..., group, :] = self._call(x[..., group, :], neurons)
-        return y
+    def _inspected(self, x: Tensor, edits: list[Edit], recorders: list[Recorder]) -> Tensor:
+        """It makes one call for each set of edits that some tokens share."""
+        tokens, rows = current_pass(x), x.detach().flatten(0, -2) if x.ndim > 1 else x.detach()[None]
+        covered = [edit.covers(tokens).flatten().tolist() for edit in edits]
+        groups = defaultdict[tuple[bool, ...], list[int]](list)
+        for row in range(len(rows)):
+            groups[tuple(each[row] for each in covered)].append(row)
+        options = {key: combined(edit for edit, on in zip(edits, key, strict=True) if on) for key in groups}
+        order = torch.tensor([row for group in groups.values() for row in group], dtype=torch.int64).argsort()
+
+        def for_all(method: Any, given: Tensor, **more: Any) -> list[Any]:
+            return [self._ask(method, given[group], **options[key], **more) for key, group in groups.items()]
+
+        if not groups:
+            return torch.empty_like(x, requires_grad=False)
+        for recorder in recorders:
+            readings = for_all(self.client.neurons, rows.float(), **recorder.choice)
+            recorder.add(tokens, *(torch.cat(pieces)[order] for pieces in zip(*readings, strict=True)))
+        return torch.cat(for_all(self.client.transform, rows))[order].reshape(x.shape)
 
     def extra_repr(self) -> str:
         return f"model={self.model!r}, layer={self.layer}"
-
-
-@dataclass
-class Edit:
-    mlp: RemoteMLP
-    neurons: dict[int, float]
-    positions: frozenset[int] | None
-    cached: int = 0  # tokens before those of the forward pass in progress
-
-    def covers(self, token: int, tokens: int) -> bool:
-        return self.positions is None or not self.positions.isdisjoint((self.cached + token, token - tokens))
-
-
-# A variable of the context, so that threads which share a model do not see each other's edits.
-EDITS: ContextVar[tuple[Edit, ...]] = ContextVar("edits", default=())
 
 
 class _NoGradient(torch.autograd.Function):

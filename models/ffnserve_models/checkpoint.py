@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .adapter import ADAPTER_CONFIG, Adapter
+from .digests import rounded_digests
 from .families import ACTIVATION_NAMES, family_of
 from .family import Config, Stack, setting
 from .feed_forward import GATED, Block, FeedForward, ScaledBlock
@@ -17,7 +18,7 @@ from .layer_tensors import LayerTensors
 from .matrices import filled
 from .mixture import MixtureOfExperts
 from .mixture_reader import MixtureReader
-from .places import Place, as_configured, in_layers, locate
+from .places import Place, as_configured, in_layers, locate, mlp_modules
 from .quantisation import scheme_of
 from .tensors import Tensors
 
@@ -57,6 +58,15 @@ class Checkpoint:
                 layer_scale=1.0 if "layer_scale" in state else None,
             )
         return filled(block, state | {f"mlp.{name}": tensor for name, tensor in mlp.state_dict().items()}, label)
+
+    def weight_digests(self, layer: str) -> dict[str, str] | None:
+        """By these, a live model can tell that it has this layer's MLP. Its weights must be stored as they run."""
+        if self._scheme or self._adapted.get(layer):
+            return None
+        starts = tuple(f"{path}." for path in mlp_modules(self._places[layer]))
+        return rounded_digests(
+            self.tensors.as_stored(name) for name in self.tensors.locations if name.startswith(starts)
+        )
 
     def final_gain(self, layer: str) -> Tensor | None:
         """The weights of the norm between this layer's stack and the output, if there is one."""

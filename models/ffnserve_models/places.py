@@ -56,6 +56,12 @@ def locate(family: Family, tensors: Collection[str], label: str) -> dict[str, Pl
     return places
 
 
+def mlp_modules(place: Place) -> tuple[str, ...]:
+    """The paths of the modules that hold a layer's MLP and nothing else. BERT's second module also holds a norm."""
+    first, last = (name.partition(".")[0] for name in (place.projections.up, place.projections.down))
+    return (place.prefix + first,) if first == last else (place.prefix + first, place.prefix + place.projections.down)
+
+
 def as_configured(places: dict[str, Place], config: Config, label: str) -> dict[str, Place]:
     """The layers that the config calls for. transformers runs no others, and would make up any that are missing.
 

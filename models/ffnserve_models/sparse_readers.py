@@ -52,6 +52,7 @@ class SaeLens:
         self.notes: dict[str, Any] = {
             "hook_point": metadata.get("hook_name") or metadata.get("hook_point"),
             "centred_inputs": loading.get("center_writing_weights", False if "metadata" in config else None),
+            "transcoder": "transcoder" in self._architecture,
         }
 
     def read(self, layer: str) -> nn.Module:
@@ -86,7 +87,11 @@ class Sparsify:
         check_choice("activation", config.get("activation", "topk"), ("topk", "groupmax"))
         check_choice("signed", config.get("signed", False), (False,))
         self.tensors = Tensors(files, ("sae.safetensors",))
-        self.notes: dict[str, Any] = {"hook_point": files.folder_name, "centred_inputs": False}
+        self.notes: dict[str, Any] = {
+            "hook_point": files.folder_name,
+            "centred_inputs": False,
+            "transcoder": bool(config.get("transcode")),
+        }
 
     def read(self, layer: str) -> nn.Module:
         tensors, k = self.tensors, self.config.get("k", 32)
@@ -107,7 +112,10 @@ class GemmaScope:
         check_choice("architecture", config.get("architecture", "jump_relu"), ("jump_relu",))
         self.tensors = Tensors(files, ("params.safetensors", "params.npz"))
         hook_point = config.get("hf_hook_point_in") or _hook_from_names(files.location)
-        self.notes: dict[str, Any] = {"hook_point": hook_point, "centred_inputs": False}
+        # Its transcoders read the norm before an MLP, and write the MLP's output.
+        reads_a_norm = any(name in (hook_point or "") for name in (".ln2.", "pre_feedforward_layernorm"))
+        writes_elsewhere = reads_a_norm or config.get("hf_hook_point_out") not in (None, hook_point)
+        self.notes: dict[str, Any] = {"hook_point": hook_point, "centred_inputs": False, "transcoder": writes_elsewhere}
 
     def read(self, layer: str) -> nn.Module:
         tensors = self.tensors

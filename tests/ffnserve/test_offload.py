@@ -62,7 +62,7 @@ def test_sentence_embeddings_are_the_same_and_a_bf16_model_is_close(exported):
                 assert row_error(embed(remote), local) < tolerance
 
 
-class LocalClient:
+class BlocksClient(Client):
     """Answers from the checkpoint's own blocks, so that every family is tried without an export for each."""
 
     def __init__(self, folder):
@@ -73,8 +73,10 @@ class LocalClient:
         return {
             "fingerprint": "f",
             "tf32": False,
+            "precision": "fp32",
+            "source": "blocks",
             "measured_error": {"max": 0},
-            "layers": [{"d_in": 16}],
+            "layers": [{"d_in": 16, "weight_digests": self.checkpoint.weight_digests(layer)}],
             "source_digests": digests,
         }
 
@@ -86,8 +88,9 @@ class LocalClient:
 @pytest.mark.parametrize("model_type", SUPPORTED)
 def test_every_supported_family_is_swapped_in_the_right_place(tmp_path, model_type):
     (model := small_model(model_type)).save_pretrained(tmp_path)
-    inputs, client, size = sample_inputs(model), LocalClient(tmp_path), model.num_parameters()
+    inputs, client, size = sample_inputs(model), BlocksClient(tmp_path), model.num_parameters()
     local = model(**inputs)[0].numpy()
+    offload(copy.deepcopy(model).bfloat16(), client, "m")  # The live weights must have the checkpoint's digests.
     assert offload(model, client, "m").layers == client.checkpoint.layers
     for remote in (model, load_offloaded(tmp_path, client, "m")):
         assert remote.num_parameters() == model.num_parameters() < size
@@ -132,8 +135,8 @@ def test_other_weights_a_change_midway_and_a_backward_pass_each_fail_clearly(tmp
         assert other.num_parameters() == model.num_parameters()
         with pytest.raises(ModelChangedError, match="files are not those"):
             load_offloaded(tmp_path / "other", client, "m")
-        with pytest.raises(ValueError, match=r"cannot offload a bart model.*llama"):
-            offload(transformers.BartModel(small_config("bart")), client, "m")
+        with pytest.raises(ValueError, match=r"cannot offload a mamba model.*llama"):
+            offload(transformers.MambaModel(transformers.MambaConfig(8, 8, num_hidden_layers=1)), client, "m")
         offload(model, client, "m")
         with pytest.raises(RuntimeError, match="backward pass reached"):
             model(**sample_inputs(model)).last_hidden_state.sum().backward()
