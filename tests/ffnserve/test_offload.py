@@ -67,6 +67,7 @@ class BlocksClient(Client):
 
     def __init__(self, folder):
         self.checkpoint = Checkpoint(Files(str(folder)))
+        self.digests = {layer: self.checkpoint.weight_digests(layer) for layer in self.checkpoint.layers}
 
     def describe(self, name, layer):
         digests = self.checkpoint.tensors.digests
@@ -76,7 +77,7 @@ class BlocksClient(Client):
             "precision": "fp32",
             "source": "blocks",
             "measured_error": {"max": 0},
-            "layers": [{"d_in": 16, "weight_digests": self.checkpoint.weight_digests(layer)}],
+            "layers": [{"d_in": 16, "weight_digests": self.digests[layer]}],
             "source_digests": digests,
         }
 
