@@ -141,7 +141,7 @@ def _transform(parser: _Parser, arguments: list[str]) -> None:
         help="a .parquet, .jsonl, .json, .npy or .safetensors file",
     )
     parser.add_argument("--layer", metavar="L")
-    parser.add_argument("--part", choices=["block", "mlp"], default="block")
+    parser.add_argument("--part", choices=["block", "mlp", "up", "down"], default="block")
     parser.add_argument("--column", metavar="C", help="where the vectors are: a name, a.path, or columns FIRST..LAST")
     parser.add_argument("--out-column", metavar="C", help="put the results in this new column, and keep the vectors")
     parser.add_argument(
@@ -203,6 +203,23 @@ def _capture(parser: _Parser, arguments: list[str]) -> None:
         print(f"{number}\t{token!r}")
 
 
+def _explore(parser: _Parser, arguments: list[str]) -> None:
+    """type a sentence in a browser, and see what a language model's FFNs do with it"""
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a causal language model: a Hugging Face id, ID@REVISION, or a folder"
+    )
+    parser.add_argument("--host", default="127.0.0.1", help="the page asks for no key (default: 127.0.0.1)")
+    parser.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: 8000)")
+    parser.add_argument("--no-browser", action="store_true", help="only print the page's address")
+    options = parser.parse_args(arguments)
+    if not 0 <= options.port <= 65535:
+        parser.error(f"--port is {options.port}: it must be from 0 to 65535")
+    require("exploring", "cpu", "export", "transformers")
+    from .explore.command import run
+
+    run(options.source, options.host, options.port, open_browser=not options.no_browser)
+
+
 def _path(text: str) -> Path:
     return Path(text).expanduser()
 
@@ -213,6 +230,7 @@ _COMMANDS: dict[str, Callable[[_Parser, list[str]], None]] = {
     "promote": _promote,
     "transform": _transform,
     "capture": _capture,
+    "explore": _explore,
     "cluster": _cluster,
 }
 
