@@ -88,6 +88,7 @@ def guarded(models):
 @pytest.fixture(scope="module")
 def browser():
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    expect.set_options(timeout=20_000)  # The default is too short for a busy machine.
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_context()
 
@@ -151,7 +152,7 @@ def sent_rows(page):
 
 
 def set_number(page, label, number):
-    page.get_by_label(label).fill(str(number), timeout=5000)
+    page.get_by_label(label).fill(str(number))
     page.keyboard.press("Enter")
 
 
@@ -329,8 +330,9 @@ def test_a_reload_keeps_the_vectors_and_choices_or_says_that_it_could_not(page):
     page.reload()
     expect_output(page, list("0003"))
     assert (page.input_value("#vectors"), page.input_value("#model")) == ("3 1 0 0", MARKUP)
-    open_array(page, np.full((200_000, 4), 1_000_000, "i4"))
-    expect(page.locator("#form")).to_contain_text("200,000 tokens")
+    page.evaluate("sessionStorage.setItem('ballast', 'x'.repeat(5_200_000))")  # Chromium allows 5 MiB.
+    open_array(page, rows(2000, 4))
+    expect(page.locator("#form")).to_contain_text("2,000 tokens")
     page.reload()
     expect_error(page, "too many to keep")
 

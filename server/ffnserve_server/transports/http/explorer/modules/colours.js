@@ -16,7 +16,9 @@ export function scaleOf(rows) {
   if (!sizes.length) return { limit: 0, largest: 0 };
   const largest = sizes.at(-1);
   const median = sizes[(sizes.length - 1) >> 1];
-  return { limit: Math.min(largest, MEDIANS_TO_FULL_COLOUR * median), largest };
+  const usual = MEDIANS_TO_FULL_COLOUR * median;
+  // A value that is only just past the usual ones is no outlier, and must not be drawn as one.
+  return { limit: largest > 2 * usual ? usual : largest, largest };
 }
 
 const blend = (from, to, share) => from.map((start, channel) => Math.round(start + share * (to[channel] - start)));
