@@ -23,7 +23,10 @@ class Step(NamedTuple):
 class Readout:
     def __init__(self, model: Any, family: Family, mlp_paths: dict[str, str]) -> None:
         """`mlp_paths` says where each layer's MLP is among the model's modules, in the order of the layers."""
-        self._family, self._config = family, model.config.get_text_config().to_dict()
+        config = model.config.get_text_config()
+        self._family, self._config = family, config.to_dict()
+        # Cohere multiplies its logits, and Granite and MiniCPM divide theirs.
+        self._logit_scale = (getattr(config, "logit_scale", None) or 1.0) / getattr(config, "logits_scaling", 1.0)
         places = in_layers(family, mlp_paths.values())
         self._layers: dict[str, nn.Module] = {place.layer: model.get_submodule(place.prefix[:-1]) for place in places}
         above_layers = places[0].prefix.rpartition(places[0].stack.path.partition("{")[0])[0]
@@ -42,10 +45,7 @@ class Readout:
         names = list(self._layers)
         for later in names[names.index(layer) :]:  # Gemma 4 scales the whole stream at the end of each layer.
             steps.append(Step(getattr(self._layers[later], "layer_scalar", 1.0)))
-        steps.append(self._held(self.final_norm, final))
-        # Cohere multiplies its logits, and Granite and MiniCPM divide theirs.
-        steps.append(Step((config.get("logit_scale") or 1.0) / (config.get("logits_scaling") or 1.0)))
-        return steps
+        return [*steps, self._held(self.final_norm, final), Step(self._logit_scale)]
 
     def direction(self, steps: list[Step], token: int) -> Tensor:
         """[d_model]. Its product with anything that the MLP writes is what that adds to the token's logit."""

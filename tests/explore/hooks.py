@@ -80,6 +80,7 @@ class Plain:
         def keep(layer, output):
             outputs[layer] = output[0] if isinstance(output, tuple) else output
             outputs[layer].retain_grad()
+            return None if isinstance(output, tuple) else output.clone()  # Falcon adds to it in place.
 
         self.model.zero_grad()
         with self._direct_way_only() as hooks:

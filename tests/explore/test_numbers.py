@@ -48,7 +48,7 @@ def check_outcome(explorer, plain, text, target, neurons):
     for side, applied in (("original", []), ("edited", edits)):
         with plain.scaled(applied):
             check_ranking(outcome[side], plain.probabilities(text))
-            assert text + outcome[side]["continuation"] == plain.continued(text)
+            assert plain.tokenizer.decode(plain.ids(text)[0]) + outcome[side]["continuation"] == plain.continued(text)
     assert outcome["edited"]["target"] != outcome["original"]["target"]
     return outcome
 
@@ -111,7 +111,10 @@ def test_a_mixture_matches_hooks(mixture):
     assert neuron["activations"] == approx(expected.tolist(), **CLOSE)
 
 
-@pytest.mark.parametrize(("model_type", "settings"), [("gemma2", {}), ("granite", {"logits_scaling": 3.0})])
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("gemma2", {}), pytest.param("granite", {"logits_scaling": 3.0}, marks=pytest.mark.slow)],
+)
 def test_norms_and_scales_after_the_mlp_count(model_type, settings, tmp_path):
     with explored(save_small(tmp_path, model_type, **settings)) as explorer:
         plain = Plain(tmp_path)
