@@ -18,6 +18,9 @@ class Plain:
         self.model = kind.from_pretrained(source, dtype=torch.float32)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(source)
         self.layers = judged_layers(self.model)
+        self.model.requires_grad_(False)
+        for *_, mlp_end in self.layers.values():
+            mlp_end.requires_grad_(True)
 
     def ids(self, text):
         return self.tokenizer(text, return_tensors="pt")["input_ids"]
@@ -50,7 +53,11 @@ class Plain:
         return found
 
     def writes(self, layer, index):
-        return [row for down in self.downs(layer) for row in down][index]
+        for down in self.downs(layer):
+            if index < len(down):
+                return down[index]
+            index -= len(down)
+        raise IndexError(index)
 
     @contextmanager
     def scaled(self, edits):

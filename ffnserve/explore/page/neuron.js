@@ -4,7 +4,7 @@ import { byId, element, fill, signed, span, tinted, token, tokenItems, whenChang
 import { chooseNeuron, dataOf, isBusy, scaleNeurons, scaleOf } from "./state.js";
 
 export function nameOf({ layer, index, expert = null }) {
-  const where = expert === "shared" ? " (shared expert)" : ` (expert ${expert})`;
+  const where = expert === "shared" ? " (shared\u00a0expert)" : ` (expert\u00a0${expert})`;
   return `Layer ${layer}, neuron ${index}${expert === null ? "" : where}`;
 }
 
