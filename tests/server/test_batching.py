@@ -98,10 +98,10 @@ def overlapping(repository, monkeypatch):
         events = {}
         server.end_of = lambda value: events.setdefault(float(value), threading.Event())
 
-        def gated(program, pieces):
+        def gated(program, pieces, **extras):
             server.batches.append(sum(map(len, pieces)))
             assert server.end_of(pieces[0][0, 0]).wait(60)
-            return run(program, pieces)
+            return run(program, pieces, **extras)
 
         monkeypatch.setattr(KernelProgram, "run", gated)
         yield server

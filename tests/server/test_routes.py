@@ -12,7 +12,9 @@ def test_models_describe_themselves(server):
     assert model == listed["narrow"]
     assert (model["kind"], model["precision"], model["device"]) == ("position_wise", "fp32", "cpu")
     widths = {"d_in": 8, "d_out": 3, "d_hidden": 16, "experts": None, "top_k": None, "d_ff": None}
-    assert model["layers"] == [{"name": "0", **widths, "parts": ["block", "mlp"], "storage": "fp32"}]
+    assert model["layers"] == [
+        {"name": "0", **widths, "parts": ["block", "mlp"], "storage": "fp32", "weight_digests": None}
+    ]
     reply = server.post(f"/v1/models/narrow/transform?fingerprint={model['fingerprint']}", rows(8).tobytes(), RAW)
     assert reply.headers["X-Model-Fingerprint"] == model["fingerprint"]
     assert re.fullmatch(r"queue;dur=[\d.]+, compute;dur=[\d.]+", reply.headers["Server-Timing"])
@@ -28,7 +30,7 @@ def test_models_describe_themselves(server):
         ("block/transfrom", 404, "unknown_route", "/docs"),
         ("block", 405, "wrong_method", "GET"),
         ("block/transform?prat=mlp", 422, "bad_option", 'no option "prat"; the options are part'),
-        ("block/transform?part=attention", 422, "bad_option", "'block' or 'mlp'"),
+        ("block/transform?part=attention", 422, "bad_option", "'block', 'mlp', 'up' or 'down'"),
         ("block/transform?part=mlp&part=block", 422, "bad_option", "2 times"),
         ("block/transform?dtype=float16", 422, "bad_option", "only for"),
         ("block/transform?lengths=1,-1", 422, "bad_option", "lengths"),
