@@ -113,7 +113,7 @@ def run_different_shapes_together(folder, layer):
 
 
 def refuse_a_stray_node(folder):
-    with pytest.raises(LoadError, match="CUDA has no kernel for its Celu"):
+    with pytest.raises(LoadError, match="CUDA has no kernel for its Asinh"):
         load(folder, open_device("cuda", 1))
 
 

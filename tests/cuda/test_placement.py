@@ -10,13 +10,13 @@ from ffnserve_models.feed_forward import ACTIVATIONS, GATED
 from ffnserve_models.files import Files
 from ffnserve_server.format.weight_formats import FORMATS
 from tests.cuda.scenarios import place_mixtures, refuse_a_stray_node, run_every_part
-from tests.support import ROOT, randomised
+from tests.support import ROOT, Function, randomised
 
 pytestmark = pytest.mark.stand_in
 
 
 def test_a_node_that_would_fall_back_to_the_cpu_is_refused(play, tmp_path):
-    module = nn.Sequential(nn.Linear(8, 8), nn.Mish(), nn.Softsign(), nn.CELU())
+    module = Function(lambda linear, x: nn.functional.softsign(linear(x)).asinh())
     play(refuse_a_stray_node, export(module, tmp_path / "m", d_in=8))
 
 
