@@ -11,6 +11,7 @@ def run(example):
     return subprocess.check_output([sys.executable, ROOT / "examples" / example], text=True)
 
 
+@pytest.mark.slow
 def test_digits_are_classified_through_the_server_as_in_pytorch():
     printed = run("digits.py")
     assert float(re.search(r"right on ([\d.]+)%", printed)[1]) > 90

@@ -4,7 +4,7 @@ import hashlib
 import warnings
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -24,7 +24,7 @@ from .journal import Identity, open_journal
 from .json_reading import read_json
 from .json_writing import JsonWriter
 from .output import prepare_folder, remove_abandoned, whole_or_nothing
-from .parts import Part, list_parts
+from .parts import Part, list_parts, rereadable
 from .places import Place, find_place, with_result_names
 from .suffixes import Format, format_of, inner_suffix, through_codec
 
@@ -67,7 +67,8 @@ def transform_file(client: Client, info: Info, job: Job) -> None:
     """`info` describes the model. If that is replaced midway the job stops, so that no file mixes two versions."""
     out_format = _checked_output(job)
     try:
-        _run(client, as_seen_by(job.part, info), job, out_format)
+        with rereadable(job.input) as source:
+            _run(client, as_seen_by(job.part, info), replace(job, input=source), out_format)
     except ValueError as error:
         raise ValueError(f"{job.input}: {error}") from error
 

@@ -2,8 +2,11 @@
 
 import os
 import re
+import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -28,6 +31,18 @@ class Part(NamedTuple):
     path: Path
     label: str  # Messages call it this. It is empty if the input is one file.
     keys: Keys  # These come from folders named KEY=VALUE. Every part has all of them.
+
+
+@contextmanager
+def rereadable(source: Path) -> Iterator[Path]:
+    """An input is opened several times, and a pipe would give each reading only what the last had left."""
+    if source.is_file() or source.is_dir():
+        yield source
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        with source.open("rb") as pipe, Path(folder, source.name).open("wb") as copy:
+            shutil.copyfileobj(pipe, copy)
+        yield Path(folder, source.name)
 
 
 def list_parts(source: Path) -> tuple[Format, list[Part]]:

@@ -64,9 +64,8 @@ class Checkpoint:
         if self._scheme or self._adapted.get(layer):
             return None
         starts = tuple(f"{path}." for path in mlp_modules(self._places[layer]))
-        return rounded_digests(
-            self.tensors.as_stored(name) for name in self.tensors.locations if name.startswith(starts)
-        )
+        names = [name for name in self.tensors.locations if name.startswith(starts)]
+        return rounded_digests(piece for name in names for piece in self.tensors.in_pieces(name))
 
     def final_gain(self, layer: str) -> Tensor | None:
         """The weights of the norm between this layer's stack and the output, if there is one."""

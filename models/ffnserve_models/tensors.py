@@ -80,6 +80,14 @@ class Tensors:
                 raise CheckpointError(f"{name} of {self.label} has no entry {index}") from None
             return tensor.clone()
 
+    def in_pieces(self, name: str) -> Iterator[torch.Tensor]:
+        """Stacked experts come one at a time, so that memory holds no more than one. Any other tensor comes whole."""
+        with self._open(self.locations[name]) as file:
+            stored = file.get_slice(name)
+            shape = stored.shape if isinstance(stored, torch.Tensor) else stored.get_shape()
+        for index in range(shape[0]) if len(shape) > 2 else [None]:
+            yield self.as_stored(name, index)
+
     def widened(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
             raise CheckpointError(

@@ -58,7 +58,7 @@ def test_a_flat_config_from_before_version_6_reads(tmp_path):
     old = {"d_in": 8, "d_sae": 24, "hook_point": "blocks.1.hook_mlp_out", "normalize_activations": False}
     old |= {"activation_fn_str": "topk", "activation_fn_kwargs": {"k": 24}, "apply_b_dec_to_input": False}
     reader = reader_for(changed(tmp_path, "standard", replace=True, expansion_factor=3, **old))
-    assert reader.notes == {"hook_point": "blocks.1.hook_mlp_out", "centred_inputs": None}
+    assert reader.notes == {"hook_point": "blocks.1.hook_mlp_out", "centred_inputs": None, "transcoder": False}
     with np.load(SAVED / "standard/answers.npz") as saved:
         assert row_error(computed(reader.read("0"), saved["x"]), saved["y"]) < 1e-5
 

@@ -50,7 +50,7 @@ def test_the_port_variable_of_a_kubernetes_service_is_ignored(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "phrase"),
     [
-        ("serve ./missing --port 0", "no folder ./missing"),
+        ("serve ./missing --port 0", "no folder or file ./missing"),
         ("serve empty --port 0", "no model in"),
         ("serve mamba --port 0", "model_type 'mamba'"),
         ("serve --port eighty", "--port is 'eighty'"),

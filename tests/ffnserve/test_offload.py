@@ -137,7 +137,11 @@ def test_other_weights_a_change_midway_and_a_backward_pass_each_fail_clearly(tmp
         with pytest.raises(ModelChangedError, match="files are not those"):
             load_offloaded(tmp_path / "other", client, "m")
         with pytest.raises(ValueError, match=r"cannot offload a mamba model.*llama"):
-            offload(transformers.MambaModel(transformers.MambaConfig(8, 8, num_hidden_layers=1)), client, "m")
+            offload(
+                transformers.MambaModel(transformers.MambaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1)),
+                client,
+                "m",
+            )
         offload(model, client, "m")
         with pytest.raises(RuntimeError, match="backward pass reached"):
             model(**sample_inputs(model)).last_hidden_state.sum().backward()

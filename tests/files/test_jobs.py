@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -72,6 +73,12 @@ def test_a_pt_file_may_hold_a_list_of_sequences_but_no_code(run, tmp_path, modul
         with pytest.raises(ValueError, match=phrase):
             run(name, "out.npy")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_named_pipe_gives_all_its_rows(run, tmp_path, pool, expected):
+    os.mkfifo("in.jsonl")
+    pool.submit((tmp_path / "in.jsonl").write_text, "\n".join(json.dumps({"v": x}) for x in X.tolist()))
+    assert row_error(np.stack(pd.read_parquet(run("in.jsonl", "out.parquet"))["v"]), expected) < 1e-5
 
 
 def test_two_arrays_of_the_models_width_are_both_named(run, expected):

@@ -150,6 +150,7 @@ def test_activations_are_accurate_far_into_their_tails(target, activation):
         "gelu_tanh": lambda x: x * torch.sigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)),
     }
     expected = in_float64(precise.get(activation, ACTIVATIONS[activation]), x)
+    expected[expected > np.finfo("float32").max] = np.inf  # A square can overflow, and must then say so.
     assert np.allclose(y, expected, rtol=1e-5, atol=1e-35)
     assert np.allclose(y[np.abs(x) < 2], expected[np.abs(x) < 2], rtol=1e-6, atol=1e-35)
 

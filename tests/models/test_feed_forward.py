@@ -10,6 +10,7 @@ from tests.support import computed, randomised, row_error, rows
 
 FORMULAS = {
     "relu": lambda z: np.maximum(z, 0),
+    "relu2": lambda z: np.maximum(z, 0) ** 2,
     "gelu": lambda z: z / 2 * (1 + np.vectorize(math.erf)(z / math.sqrt(2))),
     "gelu_tanh": lambda z: z / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3))),
     "quick_gelu": lambda z: z / (1 + np.exp(-1.702 * z)),
