@@ -14,13 +14,14 @@ PRIVATE = [*UNSHARE, "sh", "-c", 'ip link set lo up && "$@"', "-"]
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
         "test_a_local_cluster_answers_as_one_server",
-        pytest.param("test_a_replica_that_cannot_load_says_why", marks=pytest.mark.slow),
-        pytest.param("test_three_nodes_lose_a_replica_and_then_a_node", marks=pytest.mark.slow),
-        pytest.param("test_the_shipped_config_deploys_and_scales", marks=pytest.mark.slow),
+        "test_a_replica_that_cannot_load_says_why",
+        "test_three_nodes_lose_a_replica_and_then_a_node",
+        "test_the_shipped_config_deploys_and_scales",
     ],
 )
 def test_in_a_private_network(mixed, name, tmp_path):

@@ -62,6 +62,7 @@ def test_bf16_is_verified_with_the_rounding_that_a_card_would_do(lowered):
         assert {path.name for path in folder.iterdir()} == manifest.files() | {"manifest.json"}
 
 
+@pytest.mark.slow
 def test_int8_on_real_activations_is_small_close_and_keeps_rows_apart(tmp_path, exported):
     export_checkpoint(Files(SMOL), tmp_path / "m", precision="int8")
     assert size(tmp_path / "m") < 91e6 < size(exported(SMOL)) < 175e6
@@ -78,6 +79,7 @@ def test_int8_on_real_activations_is_small_close_and_keeps_rows_apart(tmp_path, 
     assert np.median(errors) < 0.03
 
 
+@pytest.mark.slow
 def test_fp16_warns_of_the_layer_that_real_text_takes_near_overflow(tmp_path):
     done = command("export", SMOL, "--layers", "10-11", "--precision", "fp16", "--out", tmp_path / "m")
     assert "warning: layer 11 can reach" in done.stderr

@@ -27,9 +27,8 @@ def greedy(model, source, count=64):
     return model.generate(**inputs, do_sample=False, min_new_tokens=count, max_new_tokens=count).tolist()
 
 
-@pytest.mark.parametrize(
-    "source", [DISTILGPT2, *(pytest.param(name, marks=pytest.mark.slow) for name in (SMOL, GRANITE))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [DISTILGPT2, SMOL, GRANITE])
 def test_four_clients_at_once_generate_the_same_64_tokens_as_locally(exported, pool, source):
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     local, matrix = (

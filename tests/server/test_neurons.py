@@ -27,7 +27,7 @@ def setting(module, neurons, positions=slice(None)):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("source", DOWN)
+@pytest.mark.parametrize("source", [DISTILGPT2, pytest.param(SMOL, marks=pytest.mark.slow)])
 def test_activations_and_edits_match_hooks_in_transformers(exported, source):
     model, seen = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32), []
     inputs, down = AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt"), model.get_submodule(DOWN[source])
