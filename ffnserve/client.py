@@ -205,7 +205,7 @@ class Client:
 
 def as_seen_by(part: str, info: Info) -> Info:
     """The description, with the widths that this part takes and gives."""
-    if part not in ("up", "down") or not info["layers"][0]["d_hidden"]:
+    if part not in ("up", "down"):
         return info
     side = "d_out" if part == "up" else "d_in"
     return info | {"layers": [layer | {side: layer["d_hidden"] or layer[side]} for layer in info["layers"]]}

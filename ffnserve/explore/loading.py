@@ -10,12 +10,13 @@ import torch
 import transformers
 
 from ffnserve_models.adapter import ADAPTER_CONFIG
-from ffnserve_models.families import FAMILIES, WRAPPERS, family_of
+from ffnserve_models.families import family_of
 from ffnserve_models.family import Family
 from ffnserve_models.files import Files
 
 from ..local_client import LocalClient
 from ..offloading import load_offloaded
+from ..remote.swapping import SUPPORTED
 from .explorer import Explorer
 from .script import NEW_TOKENS, Origin
 from .words import Words
@@ -43,7 +44,7 @@ def _checked(source: str, files: Files) -> tuple[Family, Any]:
     if files.config_name() == ADAPTER_CONFIG or files.has(ADAPTER_CONFIG):
         raise ValueError(f"{source} has a LoRA adapter; merge it into its base model, and explore the result")
     stored = files.read_json("config.json")
-    if (model_type := stored.get("model_type")) not in (*FAMILIES, *WRAPPERS):
+    if (model_type := stored.get("model_type")) not in SUPPORTED:
         raise ValueError(
             f"{source} has model_type {model_type!r}, which ffnserve does not read; give a model {_EXAMPLE}"
         )

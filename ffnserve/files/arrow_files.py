@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..arrow_vectors import is_list, storage
+from ..arrow_vectors import is_list, storage, storage_type
 from .chunks import rows_in_chunk
 
 _BUFFER_BYTES = 1 << 20
@@ -118,6 +118,8 @@ class ParquetFile:
         """Microseconds hold all that Spark writes. Hive and Impala may write nanoseconds."""
         pairs = zip(self._with_int96_as("us"), self._with_int96_as("ns"), strict=True)
         names = [coarse.name for coarse, fine in pairs if coarse.type != fine.type]
+        if not names:
+            return "us"
         finer = farther = None
         with self._open("us") as coarse, self._open("ns") as fine:
             for name in names:
@@ -138,7 +140,7 @@ class ParquetFile:
 
 def _map_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
     """It visits them in the order of Parquet's own columns."""
-    plain = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
+    plain = storage_type(kind)
     if not plain.num_fields:
         return change(kind)
     fields = [plain.field(index) for index in range(plain.num_fields)]
@@ -147,13 +149,9 @@ def _map_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
         return kind
     if pa.types.is_map(plain):
         return pa.map_(*changed[0].type)
-    return (
-        pa.large_list(changed[0])
-        if pa.types.is_large_list(plain)
-        else pa.list_(changed[0])
-        if is_list(plain)
-        else pa.struct(changed)
-    )
+    if pa.types.is_large_list(plain):
+        return pa.large_list(changed[0])
+    return pa.list_(changed[0]) if is_list(plain) else pa.struct(changed)
 
 
 def _timestamps_in(array: Any) -> Iterator[Any]:

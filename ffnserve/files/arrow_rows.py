@@ -55,7 +55,7 @@ class ArrowRows:
             try:
                 cells.append(from_base64(cell) if is_openais and cell else as_array(cell))
             except CellError as error:
-                raise ValueError(f"{self.name(int(row))} {error}, in {str(place)!r}") from None
+                raise error.located(self.name(int(row)), str(place)) from None
         return Found(cells, rows)
 
     def with_results(self, place: Place, results: Any) -> Any:

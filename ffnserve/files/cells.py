@@ -23,6 +23,9 @@ _NOT_A_VECTOR = "is not a vector or a sequence of vectors, or holds a null or a 
 class CellError(ValueError):
     """Its message continues a sentence that begins with the row's name."""
 
+    def located(self, row_name: str, column: str) -> ValueError:
+        return ValueError(f"{row_name} {self}, in {column!r}")
+
 
 def as_array(cell: Any) -> Array:
     """A cell in any of its forms -> [width] or [tokens, width]"""
@@ -34,10 +37,10 @@ def as_array(cell: Any) -> Array:
         return from_text(cell)
     if is_spark_vector(cell):
         return _from_spark(cell)
+    if _is_flat(cell):
+        return _numbers(cell)
     if not isinstance(cell, list):
         raise CellError(_NOT_A_VECTOR)
-    if NUMBERS.issuperset(map(type, cell)):
-        return _numbers(cell)
     if not all(isinstance(vector, np.ndarray) or _is_flat(vector) for vector in cell):
         raise CellError(_NOT_A_VECTOR)
     return _stacked([as_array(vector) for vector in cell])

@@ -26,7 +26,7 @@ def checked_cells(chunk: Chunk, place: Place, info: Info) -> Checked:
         try:
             return _checked(cells[index], info)
         except CellError as error:
-            raise ValueError(f"{chunk.name(int(owners[index]))} {error}, in {str(place)!r}") from None
+            raise error.located(chunk.name(int(owners[index])), str(place)) from None
 
     if isinstance(cells, list) and not _have_one_shape(cells):
         arrays = [check(index) for index in range(len(cells))]

@@ -106,7 +106,7 @@ def _without_titles(
             named = cells[1:] if cells[0] == "#" else [cells[0][2:], *cells[1:]]
             if len(named) == length and not rows[1][1][0].startswith("#"):
                 return [(line, named), *rows[1:]], titles
-        elif _filled_length(cells) <= min(2, length - 1) or (len(cells) < length - 1 and len(cells) == 1):
+        elif _filled_length(cells) <= min(2, length - 1):
             if any(width_of(cell) for cell in cells):
                 break
             if not cells[0].startswith("sep="):  # Excel takes such a line as the name of the delimiter.

@@ -29,7 +29,7 @@ class Records:
             try:
                 cells.append(_cell_of(holder, place))
             except CellError as error:
-                raise ValueError(f"{self.name(row)} {error}, in {str(place)!r}") from None
+                raise error.located(self.name(row), str(place)) from None
             rows.append(row)
         return Found(cells, rows)
 

@@ -48,7 +48,7 @@ class Plan:
         # This says which experts the program runs. It is None unless it runs some.
         self.router = layer.routers.get(part) if layer and (reads_neurons or not self.reading) else None
         self.max_tokens = max(1, MAX_BATCH_VALUES // program.widest)
-        named = request.edits.neurons() if self.edits else []
+        named: list[int] = self.edits.neurons.tolist() if self.edits else []
         if self.reading:
             named += self.reading.neurons
         if named and max(named) >= program.d_hidden:
