@@ -3,6 +3,10 @@
 x-server: &server
   ports: &published ["${FFNSERVE_PUBLISH:-127.0.0.1:8000}:8000"]
   volumes: ["${FFNSERVE_MODELS:-./repository}:/models:ro"]
+  environment:
+    # Only localhost, IP addresses and these names are answered, so that no web page can reach the port by DNS rebinding.
+    FFNSERVE_ALLOWED_HOSTS: cpu,gpu,proxy,shard-0,shard-1,${FFNSERVE_ALLOWED_HOSTS:-}
+    FFNSERVE_API_KEY:  # yours, if it is set
   restart: unless-stopped
   stop_grace_period: &drain 335s  # --timeout, 30 s more for slow readers, and time to exit
 

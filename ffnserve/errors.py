@@ -14,7 +14,7 @@ class InvalidRequestError(FfnserveError, ValueError):
 
 
 class AuthenticationError(FfnserveError):
-    """The API key is missing or wrong."""
+    """The API key is missing or wrong, or the server does not answer to the name in the URL."""
 
 
 class NotFoundError(FfnserveError):
@@ -36,7 +36,7 @@ class DeadlineError(FfnserveError, TimeoutError):
 BY_STATUS = {
     **dict.fromkeys((400, 413, 415, 422), InvalidRequestError),
     **dict.fromkeys((429, 502, 503), UnavailableError),
-    401: AuthenticationError,
+    **dict.fromkeys((401, 403), AuthenticationError),
     404: NotFoundError,
     409: ModelChangedError,
     504: DeadlineError,

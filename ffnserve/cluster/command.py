@@ -10,7 +10,6 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from ffnserve_server.core.settings import warn_of_empty_variables
 from ffnserve_server.engine import available_threads
 from ffnserve_server.errors import LoadError
 from ffnserve_server.runtime.logs import configure_logs
@@ -25,7 +24,6 @@ _NAME = "ffnserve"
 def run(settings: ClusterSettings) -> None:
     """Deploys on the cluster at `address` and returns, or runs a local one until it is told to stop."""
     configure_logs("text")
-    warn_of_empty_variables(settings)
     plan = settings.plan()
     if settings.address:
         ray.init(settings.address, logging_level=logging.WARNING)

@@ -1,7 +1,6 @@
 """Serves the page, and passes its questions to an Explorer."""
 
 import asyncio
-import ipaddress
 import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -16,6 +15,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+
+from ffnserve_server.errors import RequestError
+from ffnserve_server.transports.http.hosts import HostGuard, is_loopback
 
 from ..errors import FfnserveError
 from . import questions
@@ -36,13 +38,13 @@ _HEADERS = {
 
 def web_server(explorer: "Explorer", listening: socket.socket) -> uvicorn.Server:
     """Its `run` takes a list with that socket."""
-    app = _Site(explorer, is_local=_is_loopback(listening.getsockname()[0])).app
+    app = _Site(explorer, HostGuard(checks_host=is_loopback(listening.getsockname()[0]))).app
     return uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none"))
 
 
 class _Site:
-    def __init__(self, explorer: "Explorer", is_local: bool) -> None:
-        self._explorer, self._is_local, self._turn = explorer, is_local, asyncio.Lock()
+    def __init__(self, explorer: "Explorer", guard: HostGuard) -> None:
+        self._explorer, self._guard, self._turn = explorer, guard, asyncio.Lock()
         answers: dict[str, tuple[type[questions.Question], Callable[[Any], Answer]]] = {
             "word": (questions.WordQuestion, explorer.word),
             "prediction": (questions.PushesQuestion, explorer.prediction),
@@ -60,9 +62,12 @@ class _Site:
 
     def _route(self, method: str, url: str, respond: Callable[[Request], Awaitable[Response]]) -> Route:
         async def endpoint(request: Request) -> Response:
-            # Another site can point a name of its own at this machine, and its pages would then count as ours.
-            if self._is_local and not _is_loopback(_host_name(request.headers.get("host", ""))):
-                raise HTTPException(403, "This page answers only at localhost. Start it with --host to share it.")
+            try:
+                self._guard.check(dict(request.headers.raw))
+            except RequestError:
+                raise HTTPException(
+                    403, "This page answers only itself, at localhost. Use --host to share it."
+                ) from None
             return await respond(request)
 
         return Route(url, endpoint, methods=[method])
@@ -107,15 +112,3 @@ async def _send_file(path: Path, _: Request) -> Response:
 async def _refusal(_: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     return JSONResponse({"error": error.detail}, error.status_code, {**_HEADERS, **(error.headers or {})})
-
-
-def _host_name(header: str) -> str:
-    """It drops the port, which a tunnel may have changed."""
-    return header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

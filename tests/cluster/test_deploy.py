@@ -15,7 +15,7 @@ from ffnserve_server.core.metrics import FAMILIES, full_name
 from ffnserve_server.core.settings import Settings
 from ffnserve_server.runtime.worker import LAST_REPLY_SECONDS
 from tests.cluster.same import BEARER, KEY, check_answers, check_offload
-from tests.support import ROOT, Address, free_port, hosted, served, until
+from tests.support import RAW, ROOT, Address, free_port, hosted, served, until
 
 DEPLOY = ROOT / "deploy"
 KUBERNETES = "1.34"
@@ -59,6 +59,22 @@ def test_nginx_in_front_of_the_compose_shards_answers_as_one_server(mixed, tmp_p
         for path in ("/health", "/v2/health", "/v2/models/smol", "/v2/models/smol/layers/20"):
             assert split.get(f"{path}/ready", **BEARER).status >= 500, path
         assert split.get("/v2/models/smol/layers/3/ready", **BEARER).status == 200
+
+
+@pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx")
+def test_the_compose_ports_are_guarded_though_the_containers_listen_on_every_address(repository, tmp_path):
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    (names,) = {each["environment"]["FFNSERVE_ALLOWED_HOSTS"] for each in services.values() if "build" in each}
+    names = names.replace("${FFNSERVE_ALLOWED_HOSTS:-}", "")
+    with (
+        hosted(repository / "block", host="0.0.0.0", allowed_hosts=names) as server,
+        nginx(tmp_path, {"shard-0": [server], "shard-1": [server]}) as proxy,
+    ):
+        for port in (server, proxy):
+            for host in ("localhost:8000", *services):
+                headers = {"Host": host, "Origin": f"http://{host}"}
+                assert port.post("/v1/models/block/transform", bytes(32), RAW, **headers).status == 200
+            port.get("/v1/models", Host="evil.example:8000").refused(403, "forbidden")
 
 
 def test_the_manifests_fit_the_kubernetes_schemas():

@@ -1,15 +1,17 @@
 import json
+import os
 import ssl
 import subprocess
 import sys
 import urllib.request
 from pathlib import Path
 
+import pytest
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
 from ffnserve_server.core.metrics import FAMILIES, full_name
-from ffnserve_server.core.settings import Settings
+from ffnserve_server.core.settings import ExplicitSettings, Settings
 from tests.support import RAW, ROOT, command, hosted, rows, served, until
 
 PATH = "/v1/models/block/transform"
@@ -36,12 +38,31 @@ def test_a_key_guards_all_but_the_probes_and_static_pages(repository):
     assert all(json.loads(line)["level"] == "INFO" for line in server.log)
 
 
-def test_an_empty_key_does_not_leave_the_server_open_without_a_word(repository):
-    assert "--api-key" in command("serve", "--api-key", "").stderr
-    with served(repository / "block", env={"FFNSERVE_API_KEY": "", "FFNSERVE_SSL_CERTFILE": ""}) as server:
-        warnings = [line for line in server.log if " WARNING " in line]
-    assert len(warnings) == 2
-    assert "FFNSERVE_API_KEY" in warnings[0] and "FFNSERVE_SSL_CERTFILE" in warnings[1]
+@pytest.mark.parametrize("name", ["API_KEY", "SSL_CERTFILE", "SSL_KEYFILE", "ALLOWED_HOSTS"])
+@pytest.mark.parametrize("value", ["", " "])
+def test_an_empty_guard_is_refused(name, value, monkeypatch):
+    monkeypatch.setenv(f"FFNSERVE_{name}", value)
+    with pytest.raises(ValueError, match=f"(?i){name}"):
+        Settings()
+    assert ExplicitSettings().api_key is None
+
+
+def test_the_command_does_not_start_with_an_empty_guard(repository, monkeypatch):
+    done = command("serve", repository, "--port", 0, env={"FFNSERVE_API_KEY": ""}, timeout=60)
+    assert done.returncode == 2 and "FFNSERVE_API_KEY is set but empty" in done.stderr
+    with pytest.raises(ValueError, match="host"):
+        Settings(host="")  # That would be every address.
+    monkeypatch.setenv("FFNSERVE_API_KEY", "")
+    assert Settings(api_key="from the flag").api_key
+
+
+def test_the_same_host_socket_follows_the_umask(repository, tmp_path):
+    before = os.umask(0o077)
+    try:
+        with hosted(repository / "block", uds=tmp_path / "socket"):
+            assert (tmp_path / "socket").stat().st_mode & 0o777 == 0o700
+    finally:
+        os.umask(before)
 
 
 def test_tls_and_a_root_path(repository, tmp_path):

@@ -1,7 +1,7 @@
 """Every setting of `ffnserve serve`, declared once. Each is a flag, and a variable named FFNSERVE_<NAME>."""
 
-import logging
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -12,8 +12,6 @@ from ..engine import Engine, available_threads
 from ..format.selection import parse_selection
 from ..format.weight_formats import FORMATS, Precision
 
-log = logging.getLogger("ffnserve")
-
 MIB = 1 << 20
 # These settings are for a process that `ffnserve serve` runs, and mean nothing where another program holds the service.
 PROCESS_SETTINGS = frozenset(
@@ -22,17 +20,25 @@ PROCESS_SETTINGS = frozenset(
         *("log_format", "access_log", "otlp_endpoint"),
     )
 )
+# An empty variable counts as unset. For these that would remove a guard, and it is usually a secret that went missing.
+_GUARDS = ("api_key", "ssl_certfile", "ssl_keyfile", "allowed_hosts")
+_HOST_NAME = re.compile(r"\*|(\*\.)?[\w-]+(\.[\w-]+)*", re.ASCII)
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="FFNSERVE_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="FFNSERVE_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
+    )
 
     sources: Annotated[list[str], NoDecode] = Field(
         [],
         description="repositories, models, checkpoints or adapters (folders or Hub ids), and .onnx or .pt2 files "
         "(default: the built-in examples)",
     )
-    host: str = Field("127.0.0.1", description="address to listen on")
+    host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
+    allowed_hosts: Annotated[list[str], NoDecode] = Field(
+        [], min_length=1, validate_default=False, description="names by which callers reach us, such as a proxy's"
+    )
     port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 takes a free one")
     grpc_port: int | None = Field(None, ge=0, le=65535, description="also serve the Open Inference Protocol by gRPC")
     metrics_port: int | None = Field(
@@ -71,10 +77,17 @@ class Settings(BaseSettings):
     max_pending_bytes: PositiveInt = Field(4096 * MIB, description="all bytes being received, queued or sent")
     max_device_bytes: PositiveInt | None = Field(None, description="each worker's CUDA arena (default: no limit)")
 
-    @field_validator("sources", mode="before")
+    @field_validator("sources", "allowed_hosts", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
         return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _are_names(cls, names: list[str]) -> list[str]:
+        if not all(map(_HOST_NAME.fullmatch, names)):
+            raise ValueError("write names such as ffn.example.com, *.example.com or *, with no scheme or port")
+        return [name.lower() for name in names]
 
     @field_validator("port", "grpc_port", "metrics_port", mode="before")
     @classmethod
@@ -114,6 +127,15 @@ class Settings(BaseSettings):
             raise ValueError(f"--threads is a total, and {self.threads} is too few for {self.workers} workers")
         return self
 
+    @model_validator(mode="after")
+    def _no_guard_is_empty(self) -> Self:
+        empty = {name.upper() for name, value in os.environ.items() if not value}
+        for name in _GUARDS:
+            variable = f"FFNSERVE_{name.upper()}"
+            if variable in empty and not getattr(self, name) and not isinstance(self, ExplicitSettings):
+                raise ValueError(f"{variable} is set but empty; give it a value, or unset it to do without")
+        return self
+
     def shares(self) -> list[Self]:
         """Each worker's own settings: one device, and its part of the totals."""
         devices, threads = self._devices(), self.threads or available_threads()
@@ -136,19 +158,10 @@ class Settings(BaseSettings):
 
 
 class ExplicitSettings(Settings):
-    """It reads no variables. Those that were set for a server must not change the answers of another program."""
+    """Settings that read no variables: those that were set for a server must not change another program's answers."""
 
     @classmethod
     def settings_customise_sources(
         cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: object, **__: object
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         return (init_settings,)
-
-
-def warn_of_empty_variables(settings: Settings) -> None:
-    """An empty variable counts as unset. Where that removes a guard, it is probably a secret that went missing."""
-    empty = {name.upper() for name, value in os.environ.items() if not value}
-    if "FFNSERVE_API_KEY" in empty and not settings.api_key:
-        log.warning("FFNSERVE_API_KEY is set but empty, so the server asks for no key and is open to all who reach it")
-    if "FFNSERVE_SSL_CERTFILE" in empty and not settings.ssl_certfile:
-        log.warning("FFNSERVE_SSL_CERTFILE is set but empty, so the server speaks plain HTTP")

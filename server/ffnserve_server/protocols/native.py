@@ -31,11 +31,11 @@ def transform(service: Service, head: Head, model: str, layer: str | None = None
     return NativeCall(service, head, model, layer, parse_options(Options, head.query))
 
 
-def neurons(service: Service, head: Head, model: str, layer: str) -> "NativeCall":
+def neurons(service: Service, head: Head, model: str, layer: str | None = None) -> "NativeCall":
     return NativeCall(service, head, model, layer, parse_options(NeuronOptions, head.query))
 
 
-def experts(service: Service, head: Head, model: str, layer: str) -> "NativeCall":
+def experts(service: Service, head: Head, model: str, layer: str | None = None) -> "NativeCall":
     return NativeCall(service, head, model, layer, parse_options(ExpertOptions, head.query))
 
 

@@ -8,6 +8,7 @@ from .messages import Reply
 STATUSES = {
     "undecodable": 400,
     "unauthorized": 401,
+    "forbidden": 403,
     "unknown_route": 404,
     "unknown_model": 404,
     "unknown_layer": 404,

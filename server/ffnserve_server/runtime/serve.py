@@ -1,6 +1,6 @@
 """Opens the sockets and runs the server until it is told to stop."""
 
-from ..core.settings import Settings, warn_of_empty_variables
+from ..core.settings import Settings
 from .lifecycle import Resolver
 from .logs import configure_logs
 from .sockets import open_sockets
@@ -10,7 +10,6 @@ from .worker import Worker
 
 def serve(settings: Settings, resolve: Resolver) -> None:
     configure_logs(settings.log_format)
-    warn_of_empty_variables(settings)
     shares = settings.shares()
     with open_sockets(settings) as sockets:
         if len(shares) == 1:

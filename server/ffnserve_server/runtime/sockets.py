@@ -78,7 +78,6 @@ def _listen_on_path(path: Path) -> Iterator[socket.socket]:
             raise LoadError(f"cannot listen on {path}: {error.strerror or error}; choose another --uds") from error
         ours = path.stat()
         try:
-            path.chmod(0o666)  # Like a port, it is open to all who can reach it. Its folder decides who that is.
             listening.listen(_BACKLOG)
             yield listening
         finally:

@@ -45,7 +45,7 @@ class Worker:
         if sockets.metrics:
             self.listeners.append(HttpListener(create_monitoring_gateway(self.service), sockets.metrics))
         if sockets.unix:
-            self.listeners.append(HttpListener(create_gateway(self.service), sockets.unix))
+            self.listeners.append(HttpListener(create_gateway(self.service, is_tcp=False), sockets.unix))
         if sockets.grpc_address:
             from ..transports.grpc.listener import GrpcListener  # It needs an extra.
 

@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 from importlib.metadata import version
 from typing import Any
 
@@ -10,7 +11,7 @@ from starlette.exceptions import HTTPException
 from ...core.service import Service
 from ...errors import RequestError, quoted
 from ...protocols import native, open_inference
-from ...protocols.descriptions import Error, ModelInfo, ModelList
+from ...protocols.descriptions import Error, ModelInfo, ModelList, Neuron
 from ...protocols.messages import header_pairs
 from ...protocols.options import ExpertOptions, NeuronOptions, Options
 from ...protocols.status import error_reply
@@ -46,6 +47,18 @@ INFERENCE_ROUTES = [
         operation("Each token's chosen experts in a mixture, heaviest first", ExpertOptions, TENSOR, CHOICES),
         v1_example,
     ),
+    InferenceRoute(
+        "/v1/models/{model}/neurons",
+        native.neurons,
+        operation("The hidden activations of a model's only layer", NeuronOptions, TENSOR, FIRING),
+        v1_example,
+    ),
+    InferenceRoute(
+        "/v1/models/{model}/experts",
+        native.experts,
+        operation("The chosen experts of a model's only layer", ExpertOptions, TENSOR, CHOICES),
+        v1_example,
+    ),
     InferenceRoute("/v2/models/{model}/infer", open_inference.infer, _V2_OPERATION, v2_example),
     InferenceRoute("/v2/models/{model}/versions/{version}/infer", open_inference.infer, _V2_OPERATION, v2_example),
     InferenceRoute("/v2/models/{model}/layers/{layer}/infer", open_inference.infer_layer, _V2_OPERATION, v2_example),
@@ -76,6 +89,11 @@ async def describe_layer(model: str, layer: str, service: Current) -> ModelInfo:
     """The model, with only this layer listed. A proxy that routes by layer sends this to the right shard."""
     found = service.model(model)
     return ModelInfo.of(model, found, service, [found.layer(model, layer)])
+
+
+@v1.get("/models/{model}/neurons/{index}", tags=["inside"])
+async def describe_neuron_of_only_layer(model: str, index: int, service: Current) -> Neuron:
+    return await asyncio.to_thread(Neuron.of, model, service.model(model), None, index)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -117,7 +135,7 @@ async def _refuse_elsewhere(request: Request, error: Exception) -> Response:
     return await _refuse(request, error)
 
 
-def create_gateway(service: Service) -> Gateway:
+def create_gateway(service: Service, is_tcp: bool = True) -> Gateway:
     errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": Error}, "5XX": {"model": Error}}
     app = FastAPI(
         title="ffnserve",
@@ -133,4 +151,4 @@ def create_gateway(service: Service) -> Gateway:
     for router in (v1, neurons.router, pages.router, v2_metadata.router, monitoring.router):
         app.include_router(router)
     app.openapi = lambda: document(app, INFERENCE_ROUTES, service)  # type: ignore[method-assign]
-    return Gateway(service, INFERENCE_ROUTES, as_responder(app, service.settings.root_path), PUBLIC)
+    return Gateway(service, INFERENCE_ROUTES, as_responder(app, service.settings.root_path), PUBLIC, is_tcp)

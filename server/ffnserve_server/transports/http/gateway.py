@@ -1,4 +1,4 @@
-"""The front door. It checks the key, and sends inference straight to its protocol and all else to FastAPI.
+"""Checks the Host, the Origin and the key, and sends inference straight to its protocol and all else to FastAPI.
 
 FastAPI's middleware and dependency solving cost more than a one-token request's whole work.
 """
@@ -19,6 +19,7 @@ from ...protocols.messages import BODY_HEADERS, Call, Head, Reply
 from ...protocols.options import SHORT_TEXT_BYTES, hold_parsed
 from ...protocols.status import error_reply
 from .exchange import Exchange, InferenceExchange, OtherExchange, Responder, Send, request_id
+from .hosts import HostGuard
 from .shared_memory import MEMORY_PATH, SHARED_MEMORY, SharedExchange, SharedMemory
 
 # It takes the service, the head, and then the path's parameters in order. The first of those is the model.
@@ -52,10 +53,16 @@ _UNKNOWN_PEER = Peer()
 
 class Gateway:
     def __init__(
-        self, service: Service, routes: Sequence[InferenceRoute], others: Responder, public: Collection[str] | None
+        self,
+        service: Service,
+        routes: Sequence[InferenceRoute],
+        others: Responder,
+        public: Collection[str] | None,
+        is_tcp: bool = True,
     ) -> None:
         """`others` answers every other path. `public` are those of its paths that need no API key, or None for all."""
         self.service, self._others, self._public = service, others, public
+        self._guard = HostGuard.of(service.settings, has_key=bool(service.key) and public is not None, is_tcp=is_tcp)
         self._patterns = [(compile_path(route.path)[0], route.call) for route in routes]
 
     def open(
@@ -70,6 +77,10 @@ class Gateway:
         """Raises RequestError if the head alone is reason to refuse. `send` is not called before this returns."""
         service = self.service
         record = _record(method, url, headers, request_id, peer) if service.observers else None
+        try:
+            self._guard.check(headers)
+        except RequestError as error:
+            raise service.refuse(request_id, "", error, record) from None
         kept: dict[object, Call] = service.repository.derived if service.state == "ready" and self._patterns else {}
         key = method, url, headers.get(_CONTENT_TYPE), headers.get(_CONTENT_ENCODING), headers.get(_JSON_LENGTH)
         call = kept.get(key)

@@ -5,11 +5,13 @@ from collections import deque
 import httptools
 
 from ...protocols.messages import BODY_HEADERS
+from .hosts import BROWSER_HEADERS
 
 # Other headers are dropped as they are parsed, so that a flood of small ones takes no memory.
 _KEPT_HEADERS = frozenset(
     (
         *BODY_HEADERS,
+        *BROWSER_HEADERS,
         *(b"authorization", b"connection", b"content-length", b"expect", b"transfer-encoding", b"x-request-id"),
         *(b"shared-memory", b"traceparent", b"tracestate"),
     )
