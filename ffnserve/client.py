@@ -46,6 +46,7 @@ class Experts(NamedTuple):
 class Client:
     """Safe across threads, and can be pickled. `url` and `api_key` default to FFNSERVE_URL and FFNSERVE_API_KEY.
 
+    A pickle holds a key only if it was given here. Otherwise the copy reads its own environment.
     The URL is http://HOST:PORT, https://HOST:PORT or, for a server's --uds socket, unix://PATH.
     `timeout` is for each request, in seconds. A full, loading or unreachable server is tried `retries` more times.
     """
@@ -54,7 +55,7 @@ class Client:
         self, url: str | None = None, api_key: str | None = None, timeout: float = 60, retries: int = 3
     ) -> None:
         url = url or os.environ.get("FFNSERVE_URL") or "http://127.0.0.1:8000"
-        self._use(transport_for(url, api_key or os.environ.get("FFNSERVE_API_KEY"), timeout), retries, timeout)
+        self._use(transport_for(url, api_key, timeout), retries, timeout)
 
     def _use(self, transport: Transport, retries: int, timeout: float | None) -> None:
         """Sends all later calls through `transport`. Nothing else in this class depends on which kind it is."""
@@ -112,7 +113,7 @@ class Client:
         self,
         model: str,
         x: Any,
-        layer: Layer = 0,
+        layer: Layer = None,
         part: str = "block",
         *,
         top_k: int | None = None,
@@ -138,7 +139,7 @@ class Client:
         return self._with_one_version(model, name, fingerprint, run)
 
     def experts(
-        self, model: str, x: Any, layer: Layer = 0, part: str = "block", *, fingerprint: str | None = None
+        self, model: str, x: Any, layer: Layer = None, part: str = "block", *, fingerprint: str | None = None
     ) -> Experts:
         """The experts that each token takes in a mixture, and the weight of each. Shared experts are not listed."""
         packed, name = pack_any(x), _name(layer)
@@ -153,7 +154,7 @@ class Client:
 
         return self._with_one_version(model, name, fingerprint, run)
 
-    def neuron(self, model: str, index: int, layer: Layer = 0) -> Info:
+    def neuron(self, model: str, index: int, layer: Layer = None) -> Info:
         """What one neuron `reads` and `writes` and, in a model exported with --vocab, the `tokens` that it promotes."""
         return self._with_retries(self._transport.neuron, model, _name(layer), int(index))
 

@@ -1,12 +1,14 @@
 """The routes of /v1. A proxy may stand between, so no reply is believed until it has the form that was asked for."""
 
 import json
+import os
+import re
 import ssl
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import SplitResult, quote, urlsplit
 
 import numpy as np
 
@@ -22,13 +24,17 @@ _JOINED_BYTES = 1 << 16
 _MAX_JSON_BYTES = 1 << 28
 _LONGEST_URL = (1 << 16) - 1
 _ROWS_INSTEAD = 'for so many neurons, take the hidden rows with part="up", and send them back changed with part="down"'
+# What follows the supposed host if a password was taken for a path: http://user:12/34@host or http//user:pw@host.
+_CUT_PASSWORD = re.compile(r"/[^/@]+@|.*[?#:].*@")
 _LIMITS = ("max_body_bytes", "max_reply_bytes", "max_pending_bytes")
 
 
 class HttpTransport:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
-        self._arguments = url, api_key, timeout
+        """Without `api_key`, it takes FFNSERVE_API_KEY, and so does each copy in its own process."""
         self._connections, host, root = self._locate(url, timeout)
+        self._arguments = self._connections.where + root, api_key, timeout
+        api_key = api_key or os.environ.get("FFNSERVE_API_KEY")
         if api_key and not api_key.strip().isprintable():
             raise ValueError("the API key has a control character in it")
         self._root = quote(root, "/%:@!$&'()*+,;=").encode()
@@ -38,14 +44,11 @@ class HttpTransport:
 
     def _locate(self, url: str, timeout: float) -> tuple[Connections, str, str]:
         """The connections to this URL, its host, and the path that precedes each route."""
-        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        parts = _split_url(url.strip())
         host = parts.netloc.rpartition("@")[2]
-        if parts.scheme not in ("http", "https") or not parts.hostname or not host.isprintable():
-            raise ValueError(f"{url!r} is not a URL such as http://127.0.0.1:8000 or unix:///run/ffnserve.sock")
         tls = ssl.create_default_context() if parts.scheme == "https" else None
-        port = parts.port or (443 if tls else 80)
-        connect = partial(connect_to_host, parts.hostname, port, tls)
-        return Connections(f"{parts.scheme}://{parts.hostname}:{port}", connect, timeout), host, parts.path.rstrip("/")
+        connect = partial(connect_to_host, str(parts.hostname), parts.port or (443 if tls else 80), tls)
+        return Connections(f"{parts.scheme}://{host}", connect, timeout), host, parts.path.rstrip("/")
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), self._arguments
@@ -155,6 +158,20 @@ class HttpTransport:
             "check the URL, and any proxy in between",
             status=reply.status,
         )
+
+
+def _split_url(url: str) -> SplitResult:
+    """The error repeats none of the URL, nor urllib's own message: a password could be anywhere in a mistyped one."""
+    problem = "its host or its port is malformed"
+    with suppress(ValueError):
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme not in ("http", "https"):
+            problem = "its scheme is not http, https or unix"
+        elif _CUT_PASSWORD.match(url.partition(parts.netloc)[2]):
+            problem = "it seems to hold a password, and a key is given as api_key or FFNSERVE_API_KEY"
+        elif parts.hostname and parts.port != 0 and parts.netloc.isprintable() and not parts.netloc.endswith(":"):
+            return parts
+    raise ValueError(f"the address is not a URL such as http://127.0.0.1:8000 or unix:///run/ffnserve.sock: {problem}")
 
 
 @lru_cache(maxsize=1024)
