@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ffnserve_server.forks import delay_forks
+
 from .client import Client
 from .extras import require
 
@@ -20,10 +22,11 @@ class LocalClient(Client):
     """
 
     def __init__(self, *sources: str | os.PathLike[str], retries: int = 3, **settings: Any) -> None:
-        require("LocalClient", "cpu")
-        from .transports.in_process import InProcessTransport
+        with delay_forks():
+            require("LocalClient", "cpu")
+            from .transports.in_process import InProcessTransport
 
-        checked = _checked(settings, [_anchored(source) for source in sources])
+            checked = _checked(settings, [_anchored(source) for source in sources])
         transport = InProcessTransport(checked)
         transport.open()
         self._use(transport, retries, checked.timeout)
@@ -42,7 +45,7 @@ def _checked(given: dict[str, Any], sources: list[str]) -> "Settings":
 
     from ffnserve_server.core.settings import PROCESS_SETTINGS, ExplicitSettings
 
-    no_use = PROCESS_SETTINGS | {"sources", "host", "port", "api_key", "expert_metrics"}
+    no_use = PROCESS_SETTINGS | {"sources", "host", "allowed_hosts", "port", "api_key", "expert_metrics"}
     names = [name for name in ExplicitSettings.model_fields if name not in no_use]
     if unknown := [name for name in given if name not in names]:
         raise TypeError(f"LocalClient has no setting {unknown[0]!r}; its settings are retries, {', '.join(names)}")

@@ -78,7 +78,7 @@ def test_a_batch_is_bounded_by_its_tokens_times_its_hidden_width(repository, mod
         for name in ("block", "own")
     }
     assert min(widths.values()) > 8
-    monkeypatch.setattr("ffnserve_server.core.plan.MAX_BATCH_VALUES", 1000)
+    monkeypatch.setattr("ffnserve_server.engine.cpu.Cpu.batch_values", 1000)
     with hosted(repository / "block", repository / "own", engine=engine, max_batch_tokens=10_000) as server:
         hold, x = Hold(monkeypatch), rows(500, 8)
         hold.release()

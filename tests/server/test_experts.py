@@ -1,17 +1,20 @@
 """Looking inside a mixture of experts, on both engines."""
 
 import asyncio
+import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 import torch
 
-from ffnserve import AsyncClient, Client, InvalidRequestError
+from ffnserve import AsyncClient, Client, InvalidRequestError, LocalClient
 from ffnserve_export import export
 from ffnserve_models import Block, MixtureOfExperts, Routing
+from ffnserve_server.engine.cpu import Cpu
 from tests.mixtures import choices, clear_of_ties, inside
-from tests.support import NPY, computed, hosted, npy, randomised, row_error, rows
+from tests.support import NPY, Hold, computed, hosted, npy, randomised, row_error, rows
 
 EXPERTS, D_FF, D_SHARED = 6, 5, 7
 D_HIDDEN = EXPERTS * D_FF + D_SHARED
@@ -120,3 +123,38 @@ def test_tokens_are_counted_for_each_expert_only_on_request(folder, block, x, en
     expected = np.bincount(np.concatenate([choices(block, x)[0], choices(block.mlp, x[:5])[0]], None))
     assert counted(expert_metrics=True) == dict(enumerate(expected))
     assert counted() == {}
+
+
+def test_a_models_only_layer_need_not_be_named(folder, x, tmp_path):
+    manifest = json.loads((shutil.copytree(folder, tmp_path / "third") / "manifest.json").read_text())
+    manifest["layers"][0]["name"], manifest["source_layers"] = "3", 4
+    (tmp_path / "third/manifest.json").write_text(json.dumps(manifest))
+    with hosted(tmp_path) as server:
+        for client in (Client(server.url), LocalClient(tmp_path)):
+            with client:
+                for read in (client.neurons, client.experts):
+                    assert np.array_equal(read("third", x), read("third", x, layer=3))
+                assert client.neuron("third", 2) == client.neuron("third", 2, layer=3)
+
+
+@pytest.mark.parametrize("engine", ["auto", "onnxruntime"])
+@pytest.mark.parametrize("options", ["transform?scale=0:2", "transform?add=0:1&edit=1:1", "neurons?top_k=1"])
+def test_a_batch_is_cut_by_the_widest_tensor_of_every_program_that_it_runs(wide, engine, options, monkeypatch):
+    monkeypatch.setattr(Cpu, "batch_values", 40_000)
+    with hosted(wide, engine=engine) as server:
+        (hold := Hold(monkeypatch)).release()
+        assert server.post(f"/v1/models/wide/layers/0/{options}", npy(rows(100, 8)), NPY).status == 200
+    assert max(hold.batches) == (40_000 // (8 * 500),)
+
+
+def test_a_batch_is_cut_by_the_neurons_that_its_requests_name(wide, monkeypatch):
+    edits = ",".join(f"{neuron}:1" for neuron in range(4000))
+    with hosted(wide, max_batch_tokens=10_000) as server:
+        (hold := Hold(monkeypatch)).release()
+        server.transform("wide", rows(600, 8), query=f"edit={edits}")
+    assert max(hold.batches) == (256,)  # Each edit of each token takes up to 64 bytes, and a batch has 64 MiB.
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return export(randomised(MixtureOfExperts(8, 500, 8, 1)), tmp_path_factory.mktemp("wide") / "wide")

@@ -1,7 +1,6 @@
 """A request on its way through the engine, and the work of one batch: join, run, hand back."""
 
 import logging
-import threading
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
@@ -17,8 +16,6 @@ from .ticket import Ticket
 from .validation import all_finite
 
 log = logging.getLogger("ffnserve")
-
-_MAKING_OUTPUT = threading.Lock()  # The pieces of one job may end on several threads at once.
 
 
 class Job:
@@ -100,7 +97,7 @@ def _room_for(piece: Piece[Job], key: BatchKey) -> Array | None:
 
 
 def _whole_output(job: Job, width: int, dtype: np.dtype[Any]) -> Array:
-    with _MAKING_OUTPUT:
+    with job.plan.making_output:
         if job.output is NO_ROWS:
             job.output = np.empty((job.tokens, width), dtype)
         return job.output
@@ -164,16 +161,15 @@ def _run_on_neurons(key: BatchKey, inputs: list[Array], jobs: list[Job]) -> tupl
 
 
 def _edit_inputs(inputs: list[Array], jobs: list[Job], row_numbers: list[Array], d_hidden: int) -> dict[str, Array]:
-    tables, reader = [job.plan.edits for job in jobs if job.plan.edits], jobs[0].plan.reader
+    tables, reader = [job.plan.edits for job in jobs if job.plan.edits], jobs[0].plan.key.reader
     activations: list[Array | None] = [None] * len(tables)
-    if reader and (widths := [len(table.neurons) for table in tables if table.needs_activations]):
+    if reader:
         # The whole batch is read, so that a router chooses the same experts now and when the edits are made.
-        chosen = np.zeros((sum(map(len, inputs)), max(widths)), np.int64)
+        chosen = np.zeros((sum(map(len, inputs)), max(len(table.neurons) for table in tables)), np.int64)
         for numbers, table in zip(row_numbers, tables, strict=True):
-            if table.needs_activations:
-                chosen[numbers, : len(table.neurons)] = table.neurons
+            chosen[numbers, : len(table.neurons)] = table.neurons
         found = zip(_split(reader.run(inputs, chosen=chosen), inputs), tables, strict=True)
-        activations = [pairs[:, : len(table.neurons), 1] if table.needs_activations else None for pairs, table in found]
+        activations = [pairs[:, : len(table.neurons), 1] for pairs, table in found]
     places, values = [], []
     for table, numbers, before in zip(tables, row_numbers, activations, strict=True):
         places.append(numbers[:, None] * d_hidden + table.neurons)

@@ -1,5 +1,6 @@
 """A request that has passed every check but those on its rows."""
 
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ from ..format.manifest import Manifest, Part
 from .edits import EditTable
 from .request import FLOAT32, Request
 
-# A batch's tokens times its program's widest tensor stay within this, which is 512 MiB of fp32.
-MAX_BATCH_VALUES = 1 << 27
+# A neuron that is edited or read costs each token this many 32-bit values: its index and activation, and their copies.
+_VALUES_PER_NEURON = 16
+_FEW_NEURONS = 128
 
 
 class BatchKey(NamedTuple):
@@ -20,6 +22,8 @@ class BatchKey(NamedTuple):
     program: Program
     edits: bool
     reads: bool
+    reader: Program | None  # It runs first, and gives the activations that are scaled or added to.
+    neurons: int  # No request edits and reads more than this, which is rounded up so that like requests share a key.
     dtype: np.dtype[Any] = FLOAT32  # This is the type of the rows.
 
 
@@ -28,7 +32,7 @@ class Plan:
 
     __slots__ = (
         *("d_in", "edits", "is_sequence", "key", "manifest", "max_tokens", "model_name", "reading", "result_width"),
-        *("layer_name", "reader", "router"),
+        *("layer_name", "making_output", "router"),
     )
 
     def __init__(self, request: Request, manifest: Manifest, program: Program, layer: LoadedLayer | None) -> None:
@@ -36,18 +40,23 @@ class Plan:
         self.model_name, self.manifest = request.model, manifest
         self.edits, self.reading = EditTable(request.edits) if any(request.edits) else None, request.reading
         reads_neurons = self.reading is not None and not self.reading.experts
-        self.key = BatchKey(program, self.edits is not None, reads_neurons)
         self.is_sequence, self.d_in = program.kind == "sequence", program.d_in
         self.result_width = program.d_out
         if self.reading:
             self.result_width = self.reading.width(program.d_hidden) if reads_neurons else program.d_out // 2
         self.layer_name = layer.spec.name if layer else ""
         part: Part = "block" if request.part == "block" else "mlp"
-        # This gives the activations that the edits start from.
-        self.reader = layer.neuron_programs[NeuronUse(part, edits=False, reads=True)] if layer and self.edits else None
+        reader = None
+        if layer and self.edits and self.edits.needs_activations:
+            reader = layer.neuron_programs[NeuronUse(part, edits=False, reads=True)]
+        count = (len(self.edits.neurons) if self.edits else 0) + (self.result_width if reads_neurons else 0)
+        neurons = _FEW_NEURONS << (count // _FEW_NEURONS).bit_length() if count else 0
+        self.key = BatchKey(program, self.edits is not None, reads_neurons, reader, neurons)
         # This says which experts the program runs. It is None unless it runs some.
         self.router = layer.routers.get(part) if layer and (reads_neurons or not self.reading) else None
-        self.max_tokens = max(1, MAX_BATCH_VALUES // program.widest)
+        widest = max(_VALUES_PER_NEURON * neurons, *(each.widest for each in (program, reader, self.router) if each))
+        self.max_tokens = max(1, program.device.batch_values // widest)
+        self.making_output = threading.Lock()  # The pieces of one job may end on several threads at once.
         named: list[int] = self.edits.neurons.tolist() if self.edits else []
         if self.reading:
             named += self.reading.neurons

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
+from ..forks import delay_forks
 from ..format.weight_formats import Precision
 from .device import Array, Engine, Rows, Step, Weights, joined, open_session, session_options
 from .overflow import rows_at_risk
@@ -33,6 +34,7 @@ def _share_one_arena() -> None:
 class Cpu:
     name = "cpu"
     tf32 = False
+    batch_values = 1 << 24
     lanes = 1
     half_types: frozenset[np.dtype[Any]] = frozenset()
     marks_failed_rows = False
@@ -84,7 +86,7 @@ class CpuChain(NamedTuple):
             with np.errstate(over="ignore"):  # A row that overflows is refused.
                 x = x.astype(np.float16)
         count = min(self.pool.helpers + 1, len(x), x.size // x.shape[-1] // _TOKENS_PER_THREAD)
-        with self.turn:
+        with delay_forks(), self.turn:  # All sessions share one arena, and its lock.
             # Edits count through the whole batch, so a batch with edits is not cut.
             if count < 2 or "places" in extras:
                 return _run_steps(steps, x, extras)

@@ -48,6 +48,7 @@ class Device(Protocol):
     name: str
     tf32: bool
     batch_tokens: int  # This is the default token budget.
+    batch_values: int  # A batch's tokens times the width of its widest tensor stay within this.
     lanes: int  # This many batches can be in flight at once, each from a thread of its own.
     half_types: frozenset[np.dtype[Any]]  # Beside float32, it takes rows of these types, and answers in the same.
     marks_failed_rows: bool  # If any value of a result's row is not finite, it makes the whole row NaN.

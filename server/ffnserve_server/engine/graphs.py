@@ -5,6 +5,7 @@ import threading
 from pathlib import Path
 
 from ..errors import LoadError
+from ..forks import delay_forks
 from ..format.files import read_checked, read_tensors
 from ..format.manifest import Kind, Layer, Part, read_expert
 from ..format.matrix import Array, dequantised
@@ -55,7 +56,7 @@ class Graphs:
         if mixture:
             names = (mixture.files()[expert],)
             d_hidden = mixture.d_ff if expert < len(mixture.experts) else mixture.d_shared
-        with _READING:
+        with delay_forks(), _READING:
             return NeuronWeights.stored(spec, d_hidden, _last_tensors(self._folder, names))
 
     def _open(self, name: str, from_experts: dict[str, Array]) -> Step:

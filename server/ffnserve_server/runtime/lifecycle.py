@@ -16,6 +16,7 @@ from ..core.service import Service
 from ..core.settings import Settings
 from ..engine import available_threads, open_device
 from ..errors import LoadError
+from ..forks import delay_forks
 from .worker_status import WorkerStatus
 
 log = logging.getLogger("ffnserve")
@@ -133,7 +134,9 @@ async def _in_background(function: Callable[[], T]) -> T:
 
     def run() -> None:
         try:
-            future.set_result(function())
+            with delay_forks():
+                outcome = function()
+            future.set_result(outcome)
         except Exception as error:
             future.set_exception(error)
 

@@ -30,6 +30,7 @@ _OPENING = threading.Lock()
 
 class Cuda:
     batch_tokens = 8192
+    batch_values = 1 << 27
     lanes = LANES
     half_types = frozenset(row.dtype for row in FORMATS.values() if row.is_half)
     marks_failed_rows = True
