@@ -9,14 +9,16 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from llvmlite import binding
 
 from ffnserve_models import Block, FeedForward, MixtureOfExperts, Routing
 from ffnserve_models.feed_forward import ACTIVATIONS, GATED, PLACEMENTS
 from ffnserve_models.sparse import NORMALISATIONS, SparseCoder, SparseMLP
 from ffnserve_server.engine import row_errors
 from ffnserve_server.engine.kernels.compiler import Compiler
+from ffnserve_server.engine.kernels.target import Target
 from ffnserve_server.format.weight_formats import FORMATS
-from tests.kernels.rig import NEON, TARGETS, hidden_layer, in_float64, on_kernels, passing_through, rigged, run
+from tests.kernels.rig import HOST, NEON, TARGETS, hidden_layer, in_float64, on_kernels, passing_through, rigged, run
 from tests.support import ROOT, randomised, row_error, rows
 
 # Around the edges of vectors, panels, groups and runs, and anywhere between.
@@ -202,3 +204,13 @@ def test_every_kernel_compiles_for_neon(monkeypatch):
     aarch64 = (183).to_bytes(2, "little")
     assert len(objects) > 30
     assert all(code[:4] == b"\x7fELF" and code[18:20] == aarch64 for code in objects)
+
+
+@pytest.mark.skipif(not HOST.is_x86, reason="names a CPU of x86")
+def test_a_feature_that_the_cpus_name_implies_is_not_used_if_the_host_lacks_it(monkeypatch):
+    reported = binding.FeatureMap({name: name in ("sse", "sse2", "64bit") for name in binding.get_host_cpu_features()})
+    monkeypatch.setattr(binding, "get_host_cpu_features", lambda: reported)
+    monkeypatch.setattr(binding, "get_host_cpu_name", lambda: "skylake-avx512")
+    adding = "define <16 x float> @f(<16 x float> %x) { %y = fadd <16 x float> %x, %x  ret <16 x float> %y }"
+    assembly = Compiler(Target.host())._machine.emit_assembly(binding.parse_assembly(adding))
+    assert "addps" in assembly and "vaddps" not in assembly

@@ -55,8 +55,11 @@ class Compiler:
         return binding.create_mcjit_compiler(binding.parse_assembly(""), self._new_machine())
 
     def _new_machine(self) -> Any:
-        features = ",".join(f"+{name}" for name in sorted(self.target.features))
-        return binding.Target.from_triple(self.target.triple).create_target_machine(self.target.cpu, features, jit=True)
+        features = [f"+{name}" for name in sorted(self.target.features)] + [
+            f"-{name}" for name in sorted(self.target.absent)
+        ]
+        family = binding.Target.from_triple(self.target.triple)
+        return family.create_target_machine(self.target.cpu, ",".join(features), jit=True)
 
 
 @functools.cache

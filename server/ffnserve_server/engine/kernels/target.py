@@ -4,16 +4,23 @@ from typing import NamedTuple, Self
 
 from llvmlite import binding
 
+# On ARM, LLVM may list only the features that are present.
+_ARM_OPTIONS = ("sve", "sme")
+
 
 class Target(NamedTuple):
     triple: str
     cpu: str
     features: frozenset[str]
+    # A CPU's name turns on all of that model's features, and a hypervisor or the system may have turned some off.
+    absent: frozenset[str] = frozenset()
 
     @classmethod
     def host(cls) -> Self:
-        features = frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
-        return cls(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+        triple, reported = binding.get_process_triple(), binding.get_host_cpu_features()
+        features = frozenset(name for name, present in reported.items() if present)
+        optional = set(reported) if triple.startswith("x86_64") else {*reported, *_ARM_OPTIONS}
+        return cls(triple, binding.get_host_cpu_name(), features, frozenset(optional - features))
 
     @property
     def is_x86(self) -> bool:
