@@ -30,7 +30,9 @@ def test_latency_runs_from_the_first_byte_of_the_head_to_the_last_of_the_reply(r
         server.transform("narrow", rows(1, 8))
         connection.sendall(f"POST {TRANSFORM} HTTP/1.1\r\n".encode())
         time.sleep(0.4)
-        connection.sendall(f"Host: x\r\nContent-Type: {RAW}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+        connection.sendall(
+            f"Host: localhost\r\nContent-Type: {RAW}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+        )
         connection.recv(1, socket.MSG_PEEK)
         time.sleep(0.4)
         assert only_reply(connection).status == 200
@@ -91,6 +93,8 @@ def collector():
             message = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["Content-Length"])))
             self.server.paths.add(self.path)
             self.server.spans += [span for each in message.resource_spans for span in each.scope_spans[0].spans]
+            for each in message.resource_spans:
+                self.server.resource |= {pair.key: pair.value.string_value for pair in each.resource.attributes}
             self.send_response(200)
             self.end_headers()
 
@@ -98,7 +102,7 @@ def collector():
             pass
 
     with HTTPServer(("127.0.0.1", 0), Handler) as collector:
-        collector.paths, collector.spans = set(), []
+        collector.paths, collector.spans, collector.resource = set(), [], {}
         threading.Thread(target=collector.serve_forever, args=(0.02,)).start()
         yield collector
         collector.shutdown()
@@ -118,6 +122,22 @@ def test_spans_join_the_callers_trace_unless_the_caller_does_not_sample_it(repos
     assert (joined.name, by_grpc.name, joined.trace_state) == ("infer block", "infer narrow", "ours=1")
     assert {pair.key: pair.value for pair in joined.attributes}["ffnserve.tokens"].int_value == 3
     assert not alone.parent_span_id and 0 < alone.end_time_unix_nano - alone.start_time_unix_nano < 60e9
+
+
+@pytest.mark.parametrize(
+    ("variables", "name"),
+    [
+        ({}, "ffnserve"),
+        ({"OTEL_RESOURCE_ATTRIBUTES": "service.name=heads"}, "heads"),
+        ({"OTEL_RESOURCE_ATTRIBUTES": "service.name=heads", "OTEL_SERVICE_NAME": "first"}, "first"),
+    ],
+)
+def test_the_usual_variables_name_the_service(repository, collector, monkeypatch, variables, name):
+    for variable, value in variables.items():
+        monkeypatch.setenv(variable, value)
+    with hosted(repository / "block", otlp_endpoint=f"http://127.0.0.1:{collector.server_port}") as server:
+        server.transform("block", rows(1, 8))
+    assert collector.resource["service.name"] == name
 
 
 def test_while_they_are_off_nothing_is_logged_or_imported_for_them(repository):

@@ -1,13 +1,12 @@
 """Sends a span for each inference request to an OpenTelemetry collector. Only --otlp-endpoint imports this."""
 
-import os
 import threading
 import time
 from importlib.metadata import version
 from urllib.parse import urlsplit
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode
@@ -27,8 +26,8 @@ class Traces:
     def __init__(self, endpoint: str) -> None:
         if not urlsplit(endpoint).path.strip("/"):
             endpoint = f"{endpoint.rstrip('/')}/v1/traces"
-        names = {"service.name": os.environ.get("OTEL_SERVICE_NAME") or "ffnserve"}
-        resource = Resource.create(names | {"service.version": version("ffnserve")})
+        ours = {"service.name": "ffnserve", "service.version": version("ffnserve")}
+        resource = Resource.create(ours).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
         self._tracer, self._propagator = self._provider.get_tracer("ffnserve"), TraceContextTextMapPropagator()
