@@ -78,9 +78,10 @@ def export_checkpoint(
     force: bool = False,
     vocab: bool = False,
     adapter: Files | None = None,
+    input_scale: float | None = None,
 ) -> Manifest:
     with torch.no_grad(), Folder(path, force) as folder:
-        reader = reader_for(files, adapter)
+        reader = reader_for(files, adapter, input_scale)
         chosen = select_layers(reader.layers, layers)
         vocabulary = _vocabulary(reader) if vocab else None
         writer = LayerWriter(folder, precision)

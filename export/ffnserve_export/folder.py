@@ -23,6 +23,11 @@ def _ours(name: str) -> bool:
     return bool(re.match(FILE_PATTERN, name))
 
 
+def _without_group(mode: int) -> int:
+    """The group may do only what anyone may."""
+    return mode & (0o707 | mode << 3)
+
+
 class Folder:
     """Files are named by content, so new ones never disturb the old manifest, which is replaced last."""
 
@@ -40,6 +45,8 @@ class Folder:
             self._claim()
             shutil.rmtree(self._scratch, ignore_errors=True)  # what a killed export left
             self._scratch.mkdir(exist_ok=True)
+            self._mode, self._group = self._permissions()
+            self._scratch.chmod(0o700)
         except BaseException:
             os.close(self._descriptor)
             raise
@@ -90,6 +97,17 @@ class Folder:
         elif not all(_ours(path.name) or path.name.startswith(".") for path in self.path.iterdir()):
             raise ExportError(f"{self.path} holds other files; name the model's own folder, as in REPO/NAME")
 
+    def _permissions(self) -> tuple[int, int]:
+        """The mode and group of new files: no wider than the umask, the folder, or any file that they replace."""
+        fresh = self._scratch.stat()  # It shows the umask, which could otherwise be read only by changing it.
+        paths = [path for path in self.path.iterdir() if _ours(path.name) or path.name == MANIFEST]
+        replaced = [path.stat() for path in paths if path.exists()]
+        mode = 0o666 & fresh.st_mode & self.path.stat().st_mode
+        for status in replaced:
+            mode &= status.st_mode
+        group, *others = {status.st_gid for status in replaced} or {fresh.st_gid}
+        return _without_group(mode) if others else mode, group
+
     def _write(self, suffix: str, write: Callable[[Path], object]) -> Path:
         partial = self._scratch / f"file{suffix}"
         try:
@@ -102,6 +120,8 @@ class Folder:
                 f"cannot write to {self.path}, whose disk has {free / 1e6:,.0f} MB free: {error}; "
                 "make room, or export fewer --layers, or use another --out or XDG_CACHE_HOME"
             ) from error
+        with suppress(OSError):  # We may not belong to that group.
+            os.chown(partial, -1, self._group)
         # safetensors makes files that only their owner can read, and a container's server is another user.
-        partial.chmod(self.path.stat().st_mode & 0o666)
+        partial.chmod(self._mode if partial.stat().st_gid == self._group else _without_group(self._mode))
         return partial

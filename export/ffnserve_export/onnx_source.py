@@ -31,13 +31,10 @@ _IR_VERSION = 8  # Before version 4, every constant had to be an input too.
 class _Graph(nn.Module):
     """A graph of one input and one output. As a module, it runs on onnxruntime with no optimisation."""
 
-    def __init__(self, proto: onnx.ModelProto, folder: Path | None = None) -> None:
+    def __init__(self, proto: onnx.ModelProto) -> None:
         super().__init__()
         self._model = model = ir.from_proto(proto)
         graph = model.graph
-        if folder:
-            ir.external_data.set_base_dir(graph, folder)
-            ir.external_data.load_to_model(model)
         passes.InlinePass()(model)
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
         passes.RemoveInitializersFromInputsPass()(model)
@@ -124,9 +121,9 @@ class _Graph(nn.Module):
 
 def plan_onnx_file(path: Path) -> Plan:
     proto = _read(path)
-    for tensor in _external_tensors(proto):
-        _weights_file(path, tensor)
-    graph = _Graph(proto, path.parent)
+    for tensor in list(_external_tensors(proto)):
+        _load_external_data(path, tensor)
+    graph = _Graph(proto)
     d_in = graph.shape[-1] if graph.shape else None
     lead = [size or 2 for size in graph.shape[:-1]]
     plan = plan_declared(graph, graph.shape, d_in or find_width(graph, map(np.shape, graph.weights.values()), [lead]))
@@ -134,8 +131,10 @@ def plan_onnx_file(path: Path) -> Plan:
     return replace(plan, graph=graph.as_stage(plan, len(graph.shape) == 3), judge=judge)
 
 
-def files_of_onnx(path: Path) -> list[Path]:
-    return [path, *sorted({_weights_file(path, tensor) for tensor in _external_tensors(_read(path))})]
+def files_of_onnx(path: Path) -> dict[str, Path]:
+    """The model and its external data, by their paths within its folder."""
+    files = sorted({_weights_file(path, tensor) for tensor in _external_tensors(_read(path))})
+    return {path.name: path} | {str(file.relative_to(path.parent.resolve())): file for file in files}
 
 
 def with_script_graph(plan: Plan, module: nn.Module) -> Plan:
@@ -173,6 +172,18 @@ def _external_tensors(message: Message) -> Iterator[onnx.TensorProto]:
         if field.message_type:
             for part in [content] if isinstance(content, Message) else content:
                 yield from _external_tensors(part)
+
+
+def _load_external_data(path: Path, tensor: onnx.TensorProto) -> None:
+    """Moves the data into the tensor. A library that met the file's name would look in the working folder."""
+    with _weights_file(path, tensor).open("rb") as file:
+        stored = cast(ir.ExternalTensor, ir.serde.deserialize_tensor(tensor))
+        file.seek(stored.offset or 0)
+        data = file.read(stored.nbytes)
+    if len(data) != stored.nbytes or stored.length not in (None, 0, stored.nbytes):
+        raise ExportError(f"its weights in {stored.location!r} are cut off or of the wrong size; copy that file again")
+    tensor.raw_data, tensor.data_location = data, onnx.TensorProto.DEFAULT
+    tensor.ClearField("external_data")
 
 
 def _weights_file(path: Path, tensor: onnx.TensorProto) -> Path:

@@ -19,8 +19,8 @@ from .stages import Plan
 
 
 class CheckpointSource:
-    def __init__(self, files: Files, adapter: Files | None) -> None:
-        self._files, self._adapter, self.name = files, adapter, files.name
+    def __init__(self, files: Files, adapter: Files | None, input_scale: float | None) -> None:
+        self._files, self._adapter, self._input_scale, self.name = files, adapter, input_scale, files.name
 
     def revision(self) -> object:
         """It changes whenever the source does."""
@@ -29,13 +29,15 @@ class CheckpointSource:
 
     def layers(self) -> list[str]:
         with explained(self._files.label):
-            return list(reader_for(self._files, self._adapter).layers)
+            return list(reader_for(self._files, self._adapter, self._input_scale).layers)
 
     def export(
         self, path: Path, layers: str | None, precision: Precision, force: bool = False, vocab: bool = False
     ) -> Manifest:
         with explained(self._files.label):
-            manifest = export_checkpoint(self._files, path, layers, precision, force, vocab, self._adapter)
+            manifest = export_checkpoint(
+                self._files, path, layers, precision, force, vocab, self._adapter, self._input_scale
+            )
             warn_of_head(self._files)
             return manifest
 
@@ -67,13 +69,15 @@ class FileSource:
 
     def _digests(self) -> dict[str, str]:
         digests = {}
-        for path in files_of_onnx(self._path) if self._is_onnx else [self._path]:
+        for name, path in (files_of_onnx(self._path) if self._is_onnx else {self._path.name: self._path}).items():
             with path.open("rb") as file:
-                digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+                digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
         return digests
 
 
-def open_source(source: str, subfolder: str | None = None, adapter: str | None = None) -> CheckpointSource | FileSource:
+def open_source(
+    source: str, subfolder: str | None = None, adapter: str | None = None, input_scale: float | None = None
+) -> CheckpointSource | FileSource:
     path = Path(source).expanduser()
     if path.suffix.lower() in (".pt", ".pth", ".ts") and path.is_file():
         raise ExportError(
@@ -81,7 +85,7 @@ def open_source(source: str, subfolder: str | None = None, adapter: str | None =
             "or into its module, and pass that to ffnserve_export.export"
         )
     if path.suffix.lower() not in (".onnx", ".pt2") or path.is_dir():
-        return CheckpointSource(Files(source, subfolder), None if adapter is None else Files(adapter))
-    if subfolder or adapter:
-        raise ExportError(f"{path.name} is a whole model; --subfolder and --adapter are for checkpoints")
+        return CheckpointSource(Files(source, subfolder), None if adapter is None else Files(adapter), input_scale)
+    if subfolder or adapter or input_scale is not None:
+        raise ExportError(f"{path.name} is a whole model; --subfolder, --adapter and --input-scale are for checkpoints")
     return FileSource(path)

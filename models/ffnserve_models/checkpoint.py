@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .adapter import ADAPTER_CONFIG, Adapter
+from .adapter import Adapter
 from .digests import rounded_digests
 from .families import ACTIVATION_NAMES, family_of
 from .family import Config, Stack, setting
@@ -25,14 +25,12 @@ from .tensors import Tensors
 
 class Checkpoint:
     def __init__(self, files: Files, adapter: Files | None = None) -> None:
-        """Without `adapter`, one that lies among `files` is applied, as transformers would apply it."""
         self.files = files
         self.config = files.read_json("config.json")
         # These are settled before any weights are downloaded.
         self.family = family_of(self.config, files.label)
         self._scheme = scheme_of(self.config, files.label)
         self._activations = {stack: self._activation(stack) for stack in self.family.stacks}
-        adapter = adapter or (files if files.has(ADAPTER_CONFIG) else None)
         self.adapter = Adapter(adapter) if adapter else None
         self.tensors = Tensors.of_transformers(files, self.config)
         self._places = as_configured(locate(self.family, self.tensors.locations, files.label), self.config, files.label)

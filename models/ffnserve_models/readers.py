@@ -5,6 +5,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from .adapter import ADAPTER_CONFIG
+from .adapter_base import base_of, check_unmerged
 from .checkpoint import Checkpoint
 from .files import CheckpointError, Files
 from .sentence_heads import DenseReader, normalize_reader
@@ -24,58 +25,47 @@ class Reader(Protocol):
     def read(self, layer: str) -> nn.Module: ...
 
 
-def reader_for(files: Files, adapter: Files | None = None) -> Reader:
-    if normalize := normalize_reader(files):
-        reader: Reader = normalize
-    elif (base := base_of(files)) is not files:
-        if adapter:
-            raise CheckpointError(f"{files.label} is an adapter itself; with --adapter, name the base model")
-        return Checkpoint(base, files)
-    else:
-        reader = _reader_by_config(files, adapter)
+def reader_for(files: Files, adapter: Files | None = None, input_scale: float | None = None) -> Reader:
+    reader = normalize_reader(files) or _reader_by_config(files, adapter, input_scale)
     if adapter and not isinstance(reader, Checkpoint):
         raise CheckpointError("--adapter is only for the checkpoints of transformers models")
+    if input_scale is not None and not isinstance(reader, SaeLens):
+        raise CheckpointError("--input-scale is only for the sparse coders of SAELens")
     return reader
-
-
-def base_of(files: Files) -> Files:
-    """The model that an adapter names, or `files` if they are a model themselves."""
-    if files.config_name() != ADAPTER_CONFIG:
-        return files
-    config = files.read_json(ADAPTER_CONFIG)
-    name, revision = config.get("base_model_name_or_path"), config.get("revision")
-    try:
-        if not name:
-            raise CheckpointError("it names none")
-        base = Files(name, revision=revision)
-        base.get("config.json")
-    except CheckpointError as error:
-        raise CheckpointError(
-            f"{files.label} is an adapter whose base model cannot be had ({error}); "
-            "name the base as the source, and give this as --adapter"
-        ) from error
-    return base
 
 
 def revision_of(files: Files) -> object:
     """It changes whenever anything that `reader_for` would read does."""
     if normalize := normalize_reader(files):
         return normalize.config
-    base = base_of(files)
-    return files.revision() if base is files else [files.revision(), base.revision()]
+    own, base = files.revision(), base_of(files)
+    return own if base is files else [own, base.revision()]
 
 
-def _reader_by_config(files: Files, adapter: Files | None) -> Reader:
+def _reader_by_config(files: Files, adapter: Files | None, input_scale: float | None) -> Reader:
     name = files.config_name()
+    if name in ("config.json", ADAPTER_CONFIG) and files.has(ADAPTER_CONFIG):
+        return _with_own_adapter(files, adapter)
     config = files.read_json(name) if name.endswith(".json") else {}
     if name == "cfg.json":
-        return (Sparsify if "expansion_factor" in config and "d_sae" not in config else SaeLens)(files, config)
+        is_sparsify = "expansion_factor" in config and "d_sae" not in config
+        return Sparsify(files, config) if is_sparsify else SaeLens(files, config, input_scale)
     if name.startswith("params.") or "hf_hook_point_in" in config or config.get("architecture") == "jump_relu":
         return GemmaScope(files, config)
     if str(config.get("architecture")).startswith("gmlp_"):
         return TimmGMLP(files)
     if {"in_features", "out_features"} <= config.keys() and "model_type" not in config:
         return DenseReader(files, config)
-    if adapter and files.has(ADAPTER_CONFIG) and files.revision() != adapter.revision():
-        raise CheckpointError(f"{files.label} has an adapter in its own folder; only one adapter can be applied")
     return Checkpoint(files, adapter)
+
+
+def _with_own_adapter(files: Files, given: Files | None) -> Checkpoint:
+    """To give a folder as its own --adapter is to say that its weights are the base's."""
+    base = base_of(files)
+    if given is None:
+        check_unmerged(files)
+    elif base is not files:
+        raise CheckpointError(f"{files.label} is an adapter itself; with --adapter, name the base model")
+    elif files.revision() != given.revision():
+        raise CheckpointError(f"{files.label} has an adapter in its own folder; only one adapter can be applied")
+    return Checkpoint(base, files)

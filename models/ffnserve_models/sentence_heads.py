@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .feed_forward import check_choice
-from .files import CheckpointError, Files
+from .files import CheckpointError, Files, HubUnreachableError
 from .matrices import filled
 from .tensors import Tensors
 
@@ -97,8 +97,11 @@ def normalize_reader(files: Files) -> NormalizeReader | None:
 
 
 def warn_of_head(files: Files) -> None:
-    heads = [module["path"] for module in _modules(files.relative(".")) if _kind(module) in ("Dense", "Normalize")]
-    if heads:
+    try:
+        modules = _modules(files.relative("."))
+    except HubUnreachableError:  # No answer depends on this file.
+        return
+    if heads := [module["path"] for module in modules if _kind(module) in ("Dense", "Normalize")]:
         warnings.warn(
             f"this serves the transformer's FFNs. The model also has a head, {' then '.join(heads)}, which takes "
             f"pooled embeddings; export each such module apart, as with --subfolder {heads[0]}",

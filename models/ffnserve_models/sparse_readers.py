@@ -1,5 +1,6 @@
 """Reads the folders of SAELens, sparsify and Gemma Scope. A setting that we do not implement is refused."""
 
+import math
 import re
 from typing import Any
 
@@ -16,8 +17,10 @@ _ARCHITECTURES = (
     *("standard", "topk", "jumprelu", "gated"),
     *("transcoder", "skip_transcoder", "jumprelu_transcoder", "jumprelu_skip_transcoder"),
 )
-# SAELens folds these into the weights before it saves, and does nothing for them when it runs.
-_FOLDED = ("expected_average_only_in", "covariance_whitening")
+# Such a coder was trained on scaled inputs. Once SAELens has folded the scale into the weights, it writes "none".
+_UNFOLDED = (True, "expected_average_only_in")
+# SAELens's list of published coders overrides the cfg.json of these.
+_CORRECTIONS = {"Mistral-7B-Residual-Stream-SAEs": {"normalize_activations": "constant_norm_rescale"}}
 _SPARSIFY_SETTINGS = {
     *("activation", "expansion_factor", "normalize_decoder", "num_latents"),
     *("k", "multi_topk", "skip_connection", "transcode", "d_in", "signed"),
@@ -31,17 +34,21 @@ _GEMMA_SCOPE_HOOKS = {
 
 
 class SaeLens:
-    def __init__(self, files: Files, config: dict[str, Any]) -> None:
-        self.config, self.layers, self._label = config, ["0"], files.label
+    def __init__(self, files: Files, config: dict[str, Any], input_scale: float | None = None) -> None:
+        config = config | next((fields for name, fields in _CORRECTIONS.items() if name in files.location), {})
+        self.layers, self._label, self._input_scale = ["0"], files.label, input_scale
+        # The fingerprint covers the config, and must tell two scales apart.
+        self.config = config if input_scale is None else config | {"input_scale": float(input_scale)}
         # Before version 6 there was no metadata, and the activation was a setting of its own.
         activation = config.get("activation_fn_str") or config.get("activation_fn") or "relu"
         self._architecture = "topk" if activation == "topk" else config.get("architecture", "standard")
         self._keep: Any = (config.get("activation_fn_kwargs") or config).get("k") if self._architecture == "topk" else 0
         normalisation = config.get("normalize_activations")
-        self._normalisation = "none" if normalisation in (None, False, True, *_FOLDED) else normalisation
+        self._normalisation = "none" if normalisation in (None, False, *_UNFOLDED) else normalisation
+        _check_input_scale(input_scale, normalisation, files.label)
         check_choice("activation_fn", activation, ("relu", "topk"))
         check_choice("architecture", self._architecture, _ARCHITECTURES)
-        check_choice("normalize_activations", self._normalisation, (*NORMALISATIONS, *_FOLDED))
+        check_choice("normalize_activations", self._normalisation, NORMALISATIONS)
         check_choice("reshape_activations", config.get("reshape_activations", "none"), ("none", "hook_z"))
         check_choice("finetuning_scaling_factor", config.get("finetuning_scaling_factor", False), (False,))
         if not isinstance(self._keep, int):
@@ -66,9 +73,12 @@ class SaeLens:
             up, up_bias, down = up * norms[:, None], up_bias * norms, down / norms
         if "scaling_factor" in tensors and not (tensors["scaling_factor"] == 1).all():
             raise CheckpointError(f"{self._label} has a fine-tuned scaling_factor, which is not implemented")
-        state = _projections(up, up_bias, down, tensors["b_dec"])
+        down_bias = tensors["b_dec"]
+        if scale := self._input_scale:  # The answer is sae(scale * x) / scale. In a skip, the two cancel.
+            up, down, down_bias = up * scale, down / scale, down_bias / scale
+        state = _projections(up, up_bias, down, down_bias)
         if not is_transcoder and self.config.get("apply_b_dec_to_input", True):
-            state["centre"] = tensors["b_dec"]
+            state["centre"] = down_bias.clone()
         if "jumprelu" in self._architecture:
             state["mlp.threshold"] = tensors["threshold"]
         elif is_gated:
@@ -126,6 +136,21 @@ class GemmaScope:
         if self.config.get("affine_connection", "affine_skip_connection" in tensors):
             state["skip_proj.weight"] = tensors["affine_skip_connection"].T
         return _coder(state, tensors, 0, 1, "none", undo=False)
+
+
+def _check_input_scale(scale: float | None, normalisation: object, label: str) -> None:
+    setting = f"{label} has normalize_activations {normalisation!r}"
+    if scale is None:
+        if normalisation in _UNFOLDED:
+            raise CheckpointError(
+                f"{setting}, so it takes its inputs times a factor that is not in its files; export it with "
+                "--input-scale F, where F is its norm_scaling_factor in SAELens's pretrained_saes.yaml, "
+                "or 1 if the weights already include it"
+            )
+    elif normalisation not in _UNFOLDED:
+        raise CheckpointError(f"{setting}, so it has no scale left to apply; leave out --input-scale")
+    elif not 0 < scale < math.inf:
+        raise CheckpointError(f"--input-scale is {scale}; it must be a finite number above 0")
 
 
 def _hook_from_names(location: str) -> str | None:

@@ -13,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from .files import CheckpointError, Files
 
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
 
 class _Pickled:
     """A file of torch.save, read as a safetensors file is."""
@@ -33,7 +35,7 @@ class _Pickled:
 class Tensors:
     """A checkpoint's weights by name. A safetensors file stays mapped only while one tensor is copied out of it."""
 
-    def __init__(self, files: Files, candidates: tuple[str, ...] = ("model.safetensors", "pytorch_model.bin")) -> None:
+    def __init__(self, files: Files, candidates: tuple[str, ...] = WEIGHT_FILES) -> None:
         self._files = files
         self.used: set[str] = set()
         self._unpickled = lru_cache(maxsize=2)(partial(_Pickled, files))  # A layer may span two shards.

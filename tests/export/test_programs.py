@@ -154,6 +154,60 @@ def test_an_onnx_file_names_no_weights_outside_its_folder(tmp_path, location):
         exported(folder / "a.onnx")
 
 
+def with_external_matrix(place, location, length=None):
+    """A model of x @ W, where W is the 8 by 8 matrix from byte 4 of `location`."""
+    make, opsets = onnx.helper, [onnx.helper.make_opsetid("", 18), onnx.helper.make_opsetid("own", 1)]
+    matrix = onnx.TensorProto(name="W", data_type=1, dims=[8, 8], data_location=onnx.TensorProto.EXTERNAL)
+    for key, value in {"location": location, "offset": 4, **({"length": length} if length else {})}.items():
+        matrix.external_data.add(key=key, value=str(value))
+    x, y, w = (make.make_tensor_value_info(name, 1, [None, 8]) for name in "xyW")
+    constant, product = make.make_node("Constant", [], ["W"], value=matrix), make.make_node("MatMul", ["x", "V"], ["y"])
+    body, call, defaults = [constant, make.make_node("Identity", ["W"], ["V"])], {}, []
+    if "attribute" in place:
+        constant = make.make_node("Constant", [], ["V"])
+        constant.attribute.add(name="value", ref_attr_name="matrix", type=onnx.AttributeProto.TENSOR)
+        body, defaults = [constant], [make.make_attribute("matrix", matrix)]
+        call = {"matrix": matrix} if place == "attribute" else {}
+    elif place == "branch":
+        branch = make.make_graph([constant], "branch", [], [w])
+        always = make.make_node("Constant", [], ["always"], value=onnx.numpy_helper.from_array(np.array(True)))
+        body = [always, make.make_node("If", ["always"], ["V"], then_branch=branch, else_branch=branch)]
+    function = make.make_function("own", "F", ["x"], ["y"], [*body, product], opsets[:1], attribute_protos=defaults)
+    graph = make.make_graph([make.make_node("F", ["x"], ["y"], domain="own", **call)], "graph", [x], [y])
+    return make.make_model(graph, opset_imports=opsets, functions=[function], ir_version=9).SerializeToString()
+
+
+@pytest.mark.parametrize("place", ["constant", "attribute", "default attribute", "branch"])
+def test_external_data_in_a_function_comes_from_the_models_folder(tmp_path, monkeypatch, place):
+    for seed, folder in enumerate([tmp_path / "model", tmp_path]):
+        folder.mkdir(exist_ok=True)
+        (folder / "weights").write_bytes(b"head" + rows(8, 8, seed=seed).tobytes() + b"tail")
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / "model/a.onnx"
+    path.write_bytes(with_external_matrix(place, "weights"))
+    exported(path)
+    assert_serves(tmp_path / "model/m", lambda x: x @ torch.tensor(rows(8, 8)), rows(3, 8))
+    for location, length, phrase in [("../weights", None, "outside its folder"), ("weights", 8, "wrong size")]:
+        path.write_bytes(with_external_matrix(place, location, length))
+        with pytest.raises(ValueError, match=phrase):
+            open_source(str(path)).export(tmp_path / "refused", None, "fp32")
+
+
+def test_external_data_of_a_sparse_tensor_is_never_read_from_the_working_folder(tmp_path, monkeypatch):
+    model = onnx.load_from_string(with_external_matrix("constant", "weights"))
+    constant = model.functions[0].node[0]
+    values, indices = constant.attribute[0].t, onnx.numpy_helper.from_array(np.arange(64))
+    values.dims[:] = [64]
+    sparse = onnx.helper.make_attribute("sparse_value", onnx.helper.make_sparse_tensor(values, indices, [8, 8]))
+    constant.attribute[0].CopyFrom(sparse)
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/a.onnx").write_bytes(model.SerializeToString())
+    (tmp_path / "weights").write_bytes(bytes(260))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="is missing"):
+        exported(tmp_path / "model/a.onnx")
+
+
 def test_nothing_in_a_pt2_file_is_unpickled_or_evaluated(tmp_path):
     class Code:
         def __reduce__(self):

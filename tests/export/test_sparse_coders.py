@@ -9,6 +9,7 @@ import pytest
 
 from ffnserve import Client
 from ffnserve_export.exporter import export_checkpoint
+from ffnserve_export.sources import open_source
 from ffnserve_models.files import Files
 from ffnserve_models.readers import reader_for
 from tests.support import computed, hosted, row_error
@@ -68,6 +69,9 @@ def test_a_flat_config_from_before_version_6_reads(tmp_path):
     [
         ("standard", "architecture", "matching_pursuit"),
         ("standard", "normalize_activations", "batch"),
+        ("standard", "normalize_activations", "covariance_whitening"),
+        ("standard", "normalize_activations", "expected_average_only_in"),
+        ("standard", "normalize_activations", True),
         ("standard", "activation_fn", "tanh-relu"),
         ("standard", "finetuning_scaling_factor", True),
         ("layers.0", "activation", "batchtopk"),
@@ -77,6 +81,30 @@ def test_a_flat_config_from_before_version_6_reads(tmp_path):
 def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, name, setting, value):
     with pytest.raises(ValueError, match=setting):
         reader_for(changed(tmp_path, name, **{setting: value}))
+
+
+@pytest.mark.parametrize("name", ["standard", "gated", "top-k", "skip"])
+def test_an_input_scale_gives_the_answer_to_the_scaled_input_scaled_back(tmp_path, name):
+    coder = reader_for(changed(tmp_path, name, normalize_activations="expected_average_only_in"), input_scale=0.3)
+    with np.load(SAVED / name / "answers.npz") as saved:
+        assert row_error(computed(coder.read("0"), saved["x"] / 0.3), saved["y"] / 0.3) < 1e-5
+
+
+def test_an_input_scale_is_asked_for_checked_and_part_of_the_fingerprint(tmp_path):
+    source = changed(tmp_path, "standard", normalize_activations="expected_average_only_in").location
+    for path, scale in [
+        *((source, scale) for scale in (None, 0, -1, np.nan, np.inf)),
+        *((SAVED / name, 2) for name in ("standard", "scope", "layers.0", "head.onnx")),
+    ]:
+        with pytest.raises(ValueError, match="--input-scale"):
+            open_source(str(path), input_scale=scale).layers()
+    one, two = (open_source(source, input_scale=scale).export(tmp_path / str(scale), None, "fp32") for scale in (1, 2))
+    assert one.fingerprint != two.fingerprint
+
+
+def test_a_published_config_that_saelens_overrides_is_overridden(tmp_path):
+    folder = shutil.copytree(SAVED / "standard", tmp_path / "Mistral-7B-Residual-Stream-SAEs/layer_8")
+    assert reader_for(Files(str(folder))).read("0").normalisation == "constant_norm_rescale"
 
 
 def test_other_mistakes_say_what_to_do(tmp_path):

@@ -1,46 +1,20 @@
-import json
+import os
+import shutil
 import warnings
 
-import peft
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from ffnserve import Client, ModelChangedError, load_offloaded, offload
 from ffnserve_export.sources import open_source
 from ffnserve_models.files import CheckpointError, Files
 from ffnserve_models.readers import reader_for, revision_of
-from tests.judges import observe, sample_inputs, small_config
-from tests.support import computed, hosted, randomised, row_error
+from tests.judges import sample_inputs
+from tests.models.lora import FFN, adapted, assert_reads_as, change_config, save_merged
+from tests.support import hosted, row_error
 
-FFN = ["gate_proj", "up_proj", "down_proj"]
 pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore:Model with `tie_word", "ignore:`lora_bias=True`")
-
-
-def adapted(folder, model_type="llama", settings=None, **options):
-    """Saves `base` and `adapter`, and gives the model as PEFT runs it, with nothing merged."""
-    auto = transformers.AutoModel if model_type in ("bert", "vit") else transformers.AutoModelForCausalLM
-    randomised(auto.from_config(small_config(model_type, **settings or {}))).save_pretrained(folder / "base")
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": FFN} | options)
-    model = peft.get_peft_model(auto.from_pretrained(folder / "base"), config)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += torch.randn(parameter.shape, generator=torch.Generator().manual_seed(1)) * 0.2
-    model.save_pretrained(folder / "adapter", save_embedding_layers=False)
-    return model.eval().get_base_model()
-
-
-def assert_reads_as(reader, model):
-    for (layer, part), (x, y) in observe(model, **sample_inputs(model)).items():
-        block = reader.read(layer)
-        assert row_error(computed(block if part == "block" else block.mlp, x), y) < 1e-5
-
-
-def change_config(folder, **changes):
-    path = folder / "adapter/adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    return Files(str(path.parent))
 
 
 @pytest.mark.parametrize(
@@ -76,9 +50,43 @@ def test_an_adapter_may_lie_beside_its_base_or_be_given_apart(tmp_path):
     assert_reads_as(reader_for(base, adapter), model)
     for path in (tmp_path / "adapter").glob("adapter_*"):
         path.rename(tmp_path / "base" / path.name)
-    assert_reads_as(reader_for(base), transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
-    assert_reads_as(reader_for(base), model)
+    with pytest.raises(CheckpointError, match=r"no folder \./moved.*--adapter.*already merged"):
+        reader_for(base)
+    assert_reads_as(reader_for(base, base), model)
     assert revision_of(base) != before
+
+
+def test_weights_beside_an_adapter_are_used_only_if_they_are_its_bases(tmp_path):
+    model, folder = adapted(tmp_path), Files(str(tmp_path / "adapter"))
+    shutil.copy(tmp_path / "base/config.json", tmp_path / "adapter")
+    assert_reads_as(reader_for(folder), model)
+    shutil.copy(tmp_path / "base/model.safetensors", tmp_path / "adapter")
+    assert_reads_as(reader_for(folder), model)
+    save_merged(tmp_path, tmp_path / "adapter")
+    with pytest.raises(CheckpointError, match=r"differ from.*base model's.*--adapter.*already merged"):
+        reader_for(folder)
+    assert_reads_as(reader_for(Files(str(tmp_path / "base")), folder), model)
+
+
+def test_an_adapter_in_the_folder_that_it_names_is_applied_unless_the_weights_were_saved_later(tmp_path):
+    model, base = adapted(tmp_path), Files(str(tmp_path / "base"))
+    save_merged(tmp_path, tmp_path / "merged")
+    for path in (tmp_path / "adapter").glob("adapter_*"):
+        shutil.copy(path, tmp_path / "base")
+    assert_reads_as(reader_for(base), model)
+    with pytest.raises(CheckpointError, match="has an adapter too"):
+        reader_for(Files(str(tmp_path / "adapter")))
+    os.utime(tmp_path / "base/adapter_model.safetensors", (0, 0))
+    shutil.copy(tmp_path / "merged/model.safetensors", tmp_path / "base")
+    with pytest.raises(CheckpointError, match="written after it"):
+        reader_for(base)
+
+
+def test_a_broken_link_is_not_an_absent_adapter(tmp_path):
+    adapted(tmp_path)
+    (tmp_path / "base/adapter_config.json").symlink_to("gone")
+    with pytest.raises(CheckpointError, match="broken link"):
+        reader_for(Files(str(tmp_path / "base")))
 
 
 def test_weights_for_attention_get_a_warning(tmp_path):

@@ -1,59 +1,162 @@
-"""A private, sharded repository with two revisions, on a stand-in for the Hub."""
+"""Private repositories, on a stand-in for the Hub."""
 
 import hashlib
+import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import transformers
+from huggingface_hub import constants
 
-from ffnserve_server.format.manifest import read_manifest
+from ffnserve_export.sources import open_source
+from ffnserve_models.files import CheckpointError, Files
+from ffnserve_models.readers import reader_for, revision_of
 from tests.judges import small_config
-from tests.support import command
+from tests.models.lora import adapted, assert_reads_as, change_config, save_merged
 
 COMMITS = {"main": "a" * 40, "old": "b" * 40}
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
 
 @pytest.fixture
-def hub(tmp_path):
-    transformers.LlamaModel(small_config("llama")).save_pretrained(tmp_path / COMMITS["old"], max_shard_size="4KB")
-    transformers.MambaModel(small_config("mamba")).save_pretrained(tmp_path / COMMITS["main"])
-    downloads = []
+def hub(tmp_path, monkeypatch):
+    """org/NAME is the folder NAME, and its revision `old` is NAME-old. `statuses` overrides the answer for a file."""
+    state = SimpleNamespace(downloads=[], statuses={}, codes={401: "RepoNotFound", 404: "EntryNotFound"})
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            revision, name = self.path.split("/")[-2:]
-            path = tmp_path / COMMITS.get(revision, revision) / name
+            if self.path.startswith("/api/"):
+                return self.describe()
+            _, _, repository, _, revision, name = self.path.split("/", 5)
+            commit = COMMITS.get(revision, revision)
+            path = tmp_path / (f"{repository}-old" if commit == COMMITS["old"] else repository) / name
             content = path.read_bytes() if path.is_file() else b""
             allowed = self.headers["Authorization"] == "Bearer hf_secret"
-            self.send_response(401 if not allowed else 200 if content else 404)
-            self.send_header("X-Error-Code", "EntryNotFound" if allowed else "RepoNotFound")
-            self.send_header("X-Repo-Commit", path.parent.name)
+            status = state.statuses.get(name, 401 if not allowed else 200 if content else 404)
+            self.send_response(status)
+            self.send_header("X-Error-Code", state.codes.get(status, ""))
+            self.send_header("X-Repo-Commit", commit)
             self.send_header("ETag", hashlib.sha256(content).hexdigest())
             self.send_header("Content-Length", len(content))
             self.end_headers()
             if self.command == "GET" and content:
-                downloads.append(name)
+                state.downloads.append(name)
                 self.wfile.write(content)
 
         do_GET = do_HEAD
 
+        def describe(self):
+            files = [{"type": "file", "path": path.name, "size": 1, "oid": "0"} for path in tmp_path.glob("base/*")]
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(files if "/tree/" in self.path else {"id": "a", "sha": "a" * 40}).encode())
+
+        def log_message(self, *_):
+            pass
+
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
-        yield env | {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_TOKEN": "hf_secret"}, downloads
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        for name, value in {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_ASSETS_CACHE": str(tmp_path / "assets"),
+            "HF_HUB_OFFLINE": False,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", "hf_secret")
+        state.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        yield state
         server.shutdown()
 
 
-def test_only_what_is_wanted_is_downloaded(hub, tmp_path):
-    env, downloads = hub
-    arguments = ("--layers", "1", "--out", tmp_path / "m")
-    assert "HF_TOKEN" in command("export", "org/private@old", *arguments, env=env | {"HF_TOKEN": "hf_wrong"}).stderr
-    assert "model_type 'mamba'" in command("export", "org/private", *arguments, env=env).stderr
-    assert downloads == ["config.json"]
-    done = command("export", "org/private@old", *arguments, env=env)
-    assert done.returncode == 0, done.stderr
-    manifest, shards = read_manifest(tmp_path / "m"), list((tmp_path / COMMITS["old"]).glob("*.safetensors"))
+def save_sharded(folder):
+    transformers.LlamaModel(small_config("llama")).save_pretrained(folder, max_shard_size="4KB")
+    return list(folder.glob("*.safetensors"))
+
+
+def test_only_what_is_wanted_is_downloaded(hub, tmp_path, monkeypatch):
+    shards = save_sharded(tmp_path / "private-old")
+    small_config("mamba").save_pretrained(tmp_path / "private")
+    with monkeypatch.context() as stranger, pytest.raises(CheckpointError, match="HF_TOKEN"):
+        stranger.setenv("HF_TOKEN", "hf_wrong")
+        open_source("org/private@old").export(tmp_path / "m", "1", "fp32")
+    with pytest.raises(CheckpointError, match="model_type 'mamba'"):
+        open_source("org/private").export(tmp_path / "m", "1", "fp32")
+    assert hub.downloads == ["config.json"]
+    manifest = open_source("org/private@old").export(tmp_path / "m", "1", "fp32")
     assert manifest.source == f"org/private@{COMMITS['old']}"
     assert manifest.source_digests == {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in shards}
-    assert 0 < sum(name.endswith(".safetensors") for name in downloads) <= len(shards) / 2
+    assert 0 < sum(name.endswith(".safetensors") for name in hub.downloads) <= len(shards) / 2
+
+
+def test_cached_layers_export_offline(hub, tmp_path):
+    save_sharded(tmp_path / "base")
+    online = open_source("org/base").export(tmp_path / "online", "1", "fp32")
+    hub.go_offline()
+    assert open_source("org/base").export(tmp_path / "offline", "1", "fp32").fingerprint == online.fingerprint
+    with pytest.raises(CheckpointError, match="could not be asked"):
+        reader_for(Files("org/base")).read("2")
+    shutil.rmtree(tmp_path / "assets")  # So it is when another program filled the cache.
+    with pytest.warns(UserWarning, match="fingerprint differs"):
+        assert open_source("org/base").export(tmp_path / "other", "1", "fp32").layers == online.layers
+
+
+def test_a_mirrors_plain_404_shows_absence_offline_too(hub, tmp_path):
+    save_sharded(tmp_path / "base")
+    hub.codes.clear()
+    layers = reader_for(Files("org/base")).layers
+    hub.go_offline()
+    assert reader_for(Files("org/base")).layers == layers
+
+
+def test_a_downloaded_snapshot_reads_offline(hub, tmp_path):
+    save_sharded(tmp_path / "base")
+    huggingface_hub.snapshot_download("org/base", endpoint=constants.ENDPOINT, max_workers=1)
+    hub.go_offline()
+    assert reader_for(Files("org/base")).read("0")
+
+
+@pytest.mark.parametrize("beside", ["merged weights", "a config", "its base"])
+def test_an_id_means_the_base_that_its_adapter_names(hub, tmp_path, beside):
+    model = adapted(tmp_path)
+    if beside == "merged weights":
+        save_merged(tmp_path, tmp_path / "adapter")
+    else:
+        ignored = shutil.ignore_patterns("*.safetensors") if beside == "a config" else None
+        shutil.copytree(tmp_path / "base", tmp_path / "adapter", ignore=ignored, dirs_exist_ok=True)
+    change_config(tmp_path, base_model_name_or_path="org/adapter" if beside == "its base" else "org/base")
+    assert_reads_as(reader_for(Files("org/adapter")), model)
+    assert ("org/base" in str(revision_of(Files("org/adapter")))) == (beside != "its base")
+
+
+@pytest.mark.parametrize("status", [403, 429, 503])
+@pytest.mark.parametrize("name", ["adapter_config.json", "config.json", "model.safetensors"])
+def test_only_a_404_shows_that_a_file_is_absent(hub, tmp_path, monkeypatch, name, status):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The Hub's client waits between its tries.
+    save_sharded(tmp_path / "base")
+    hub.statuses[name] = status
+    with pytest.raises(CheckpointError, match=f"could not be asked for its {name}"):
+        reader_for(Files("org/base"))
+
+
+def test_offline_a_file_that_was_never_asked_for_is_not_absent(hub, tmp_path):
+    adapted(tmp_path)
+    save_merged(tmp_path, tmp_path / "adapter")
+    for name in ("config.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download("org/adapter", name)
+    hub.go_offline()
+    with pytest.raises(CheckpointError, match=r"adapter_config\.json"):
+        reader_for(Files("org/adapter"))
+
+
+def test_a_malformed_token_is_not_quoted(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret\x0b1")
+    with pytest.raises(CheckpointError, match="HF_TOKEN") as refusal:
+        Files("org/base").get("config.json")
+    assert "hf_secret" not in str(refusal.value)
