@@ -32,11 +32,18 @@ def promote(path: Path, name: str, server: HttpTransport | None, seconds: float)
         print(f"it was {os.path.relpath(earlier, repository)}; promote that to roll back", flush=True)
     if served:
         try:
-            served.wait_for(manifest, seconds)
+            served.wait_for(manifest, _layers_in(earlier), seconds)
         except NotLoadedError as error:
             aliases.undo(repository, name, version, earlier)
             raise LoadError(f"{name} was put back as it was, because {error}") from error
         print("the server serves it")
+
+
+def _layers_in(folder: Path | None) -> list[str]:
+    try:
+        return [layer.name for layer in read_manifest(folder).layers] if folder else []
+    except LoadError:  # A broken version can be replaced too.
+        return []
 
 
 def _check(folder: Path) -> Manifest:

@@ -29,11 +29,11 @@ class ServedName:
             )
         self._earlier_failure = self._failure()
 
-    def wait_for(self, manifest: Manifest, seconds: float) -> None:
+    def wait_for(self, manifest: Manifest, earlier_layers: list[str], seconds: float) -> None:
         give_up, failure = time.monotonic() + seconds, None
         while time.monotonic() < give_up:
             with suppress(UnavailableError, DeadlineError):  # It may be restarting.
-                if self._every_shard_has(manifest) and self._every_worker_has(manifest.fingerprint):
+                if self._every_shard_has(manifest, earlier_layers) and self._every_worker_has(manifest):
                     return
                 failure = self._failure()
                 if failure is None:
@@ -50,17 +50,21 @@ class ServedName:
         failures = self._transport.listing().get("failed", [])
         return next((failure["error"] for failure in failures if failure["name"] == self._name), None)
 
-    def _every_shard_has(self, manifest: Manifest) -> bool:
-        """A proxy sends the description of each layer to the server that has it."""
-        found = set()
-        for layer in manifest.layers:
-            try:
-                found.add(self._transport.describe(self._name, layer.name)["fingerprint"])
-            except NotFoundError:  # --layers may leave it out.
-                continue
-        return found == {manifest.fingerprint}
+    def _every_shard_has(self, manifest: Manifest, earlier_layers: list[str]) -> bool:
+        """A proxy sends the description of each layer to the server that has it.
 
-    def _every_worker_has(self, fingerprint: str) -> bool:
+        A server that lacks a layer may be leaving it out by --layers. If it is behind, the earlier layers show that.
+        """
+        found, layers = set(), [layer.name for layer in manifest.layers]
+        for layer in dict.fromkeys([*earlier_layers, *layers]):
+            try:
+                found.add(self._transport.describe(self._name, layer).get("manifest_digest"))
+            except NotFoundError as error:
+                if error.code == "unknown_model" and layer in layers:
+                    return False
+        return found == {manifest.digest}
+
+    def _every_worker_has(self, manifest: Manifest) -> bool:
         """Any one worker answers a description, but the metrics add up all of them."""
         try:
             families = list(text_string_to_metric_families(self._transport.metrics()))
@@ -69,8 +73,8 @@ class ServedName:
         samples = [sample for family in families for sample in family.samples]
         workers = sum(sample.name == "ffnserve_pending_limit_bytes" for sample in samples)
         loaded = {
-            sample.labels["fingerprint"]: sample.value
+            (sample.labels["fingerprint"], sample.labels.get("manifest_digest", manifest.digest)): sample.value
             for sample in samples
             if sample.name == "ffnserve_model_loaded" and sample.labels["model"] == self._name
         }
-        return loaded in ({}, {fingerprint: workers})
+        return loaded in ({}, {(manifest.fingerprint, manifest.digest): workers})

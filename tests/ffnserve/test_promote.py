@@ -1,11 +1,14 @@
+import json
 import shutil
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from ffnserve import cli
-from ffnserve.rollout import aliases
+from ffnserve.rollout import aliases, promotion
+from ffnserve.transports.http import HttpTransport
 from ffnserve_server.core.model import Model
 from ffnserve_server.errors import LoadError
 from ffnserve_server.format.manifest import read_manifest
@@ -124,6 +127,40 @@ def test_a_version_that_the_server_cannot_load_is_taken_back(folder, promote, mo
     with hosted(folder, watch=True) as server, pytest.raises(SystemExit, match=r"put back.*this card cannot run it"):
         promote(folder / "v2", "--as", "m", "--url", server.url)
     assert read_manifest(folder / "m").fingerprint == old
+
+
+def with_layers(folder, name, layers):
+    """An export of some layers of one checkpoint. All such have the same fingerprint."""
+    path = shutil.copytree(folder / "m", folder / name) / "manifest.json"
+    fields = json.loads(path.read_text())
+    path.write_text(json.dumps(fields | {"layers": [fields["layers"][0] | {"name": layer} for layer in layers]}))
+    return path.parent
+
+
+@pytest.mark.parametrize(("before", "after"), [("0", "01"), ("01", "0"), ("01", "12")])
+def test_it_waits_for_the_very_folder_among_those_with_one_fingerprint(folder, promote, monkeypatch, before, after):
+    (folder / "name").symlink_to(with_layers(folder, "before", before))
+    with hosted(folder / "name", watch=True) as server:
+        with monkeypatch.context() as behind, pytest.raises(SystemExit, match="does not serve it"):
+            behind.setattr(server.service.repository, "_scan", lambda: server.service.repository._entries)
+            promote(with_layers(folder, "after", after), "--as", "name", "--url", server.url, "--timeout", 0.1)
+        promote(folder / "after", "--as", "name", "--url", server.url)
+        assert "".join(layer["name"] for layer in server.get("/v1/models/name").json()["layers"]) == after
+
+
+@pytest.mark.parametrize("before", ["0", "01"])
+def test_it_waits_for_a_shard_that_is_behind(folder, before):
+    (folder / "name").symlink_to(with_layers(folder, "before", before))
+    (folder / "behind").mkdir()
+    (folder / "behind/name").symlink_to(folder / "before")
+    with hosted(folder, watch=True, layers="0") as first, hosted(folder / "behind", folder / "m") as second:
+        if before == "0":  # A shard for the other layers leaves out a model that has none of them.
+            second.service.repository.models.pop("name")
+        shards = [HttpTransport(server.url, None, 30) for server in (first, second)]
+        proxy = SimpleNamespace(listing=shards[0].listing, metrics=shards[0].metrics)
+        proxy.describe = lambda name, layer: shards[layer != "0"].describe(name, layer)
+        with pytest.raises(LoadError, match="does not serve it"):
+            promotion.promote(with_layers(folder, "after", "02"), "name", proxy, 0.7)
 
 
 def test_waiting_for_a_server_of_another_repository_ends_and_says_why(folder, repository, promote):

@@ -1,12 +1,13 @@
 """The model folder's format. Every released version of it must keep opening: see docs/format.md."""
 
+import hashlib
 import json
 import stat
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, Field, PositiveInt, PrivateAttr, ValidationError, model_validator
 
 from ..errors import LoadError
 from .files import File, read_tensors
@@ -121,6 +122,12 @@ class Manifest(BaseModel):
     centred_inputs: bool | None = None
     transcoder: bool | None = None
     layers: list[Layer] = Field(min_length=1)
+    _digest: str = PrivateAttr("")
+
+    @property
+    def digest(self) -> str:
+        """Identifies the folder that this was read from. Exports of different layers share a fingerprint, not this."""
+        return self._digest
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -154,11 +161,14 @@ def read_manifest(folder: Path) -> Manifest:
         status = (folder / MANIFEST).stat()
         if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_MANIFEST_BYTES:  # A pipe would never end.
             raise ValueError(f"it is not a regular file of at most {_MAX_MANIFEST_BYTES} bytes")
-        fields = json.loads((folder / MANIFEST).read_bytes())
+        content = (folder / MANIFEST).read_bytes()
+        fields = json.loads(content)
         # Python reads NaN and half of a surrogate pair, but no listing could hold them.
         json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
         if fields["format_version"] <= FORMAT_VERSION:
-            return Manifest.model_validate(fields)
+            manifest = Manifest.model_validate(fields)
+            manifest._digest = hashlib.sha256(content).hexdigest()[:32]
+            return manifest
     except ValidationError as error:
         first = error.errors()[0]
         place = f" at {'.'.join(map(str, first['loc']))}" if first["loc"] else ""

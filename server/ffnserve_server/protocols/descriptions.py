@@ -61,6 +61,7 @@ class ModelInfo(BaseModel):
     engine: str = Field(description="What computes it: `kernels`, which are our own for the CPU, or `onnxruntime`")
     tf32: bool
     fingerprint: str
+    manifest_digest: str = Field(description="Identifies the very export, where several have one fingerprint")
     source: str
     source_digests: dict[str, str] = Field(description="The SHA-256 of each of the checkpoint's weight files")
     measured_error: MeasuredError
@@ -79,6 +80,7 @@ class ModelInfo(BaseModel):
         return cls(
             **model.manifest.model_dump(include=set(cls.model_fields) - {"layers"}),
             name=name,
+            manifest_digest=model.manifest.digest,
             device=model.device.name,
             engine=model.engine,
             tf32=model.device.tf32,
