@@ -5,40 +5,54 @@ import os
 import secrets
 import signal
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from .errors import FfnserveError
 from .extras import MissingExtraError, require
+from .redaction import redact_logs, redacted
 from .terminal import show_warnings_plainly
 
 if TYPE_CHECKING:
     from ffnserve_server.core.settings import Settings
 
+    from .flags import Flag
+
 S = TypeVar("S", bound="Settings")
-_METAVARS = {"uds": "PATH", "otlp_endpoint": "URL"}
+_NEVER_SHOWN = ("api_key", "otlp_endpoint")  # A collector's URL may have a token anywhere in it.
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+        self.exit(2, f"{self.prog}: {redacted(message)} (see --help)\n")
+
+    def options(self, arguments: Sequence[str], intermixed: bool = False) -> argparse.Namespace:
+        """Names only the unknown flags in its error, since what follows a mistyped --api-key is a secret."""
+        options, unknown = (self.parse_known_intermixed_args if intermixed else self.parse_known_args)(arguments)
+        if unknown:
+            flags = [text.partition("=")[0].split()[0] for text in unknown if text.startswith("--")]
+            self.error(f"unrecognized arguments: {flags[0]}" if flags else "there are more arguments than it takes")
+        return options
 
 
 def _serve(parser: _Parser, arguments: list[str]) -> None:
     """serve models over HTTP, gRPC and a same-host socket"""
-    require("serving", "cpu")
     # NumPy's own pool would add a thread for each of the host's cores. It reads this when it is imported.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    from .flags import SERVE
+
+    parser.epilog = "Each setting is also a variable: FFNSERVE_SOURCES (with commas), FFNSERVE_PORT and so on."
+    given = _parse_flags(SERVE, parser, arguments)
+    require("serving", "cpu")
     from ffnserve_server.core.settings import Settings
     from ffnserve_server.runtime.serve import serve
 
     from .sources import resolve
 
-    parser.epilog = "Each setting is also a variable: FFNSERVE_SOURCES (with commas), FFNSERVE_PORT and so on."
-    settings = _parse_settings(Settings, parser, arguments)
+    settings = _validated(Settings, given, parser)
     if settings.grpc_port is not None:
         require("--grpc-port", "grpc")
     if settings.otlp_endpoint:
@@ -48,11 +62,14 @@ def _serve(parser: _Parser, arguments: list[str]) -> None:
 
 def _cluster(parser: _Parser, arguments: list[str]) -> None:
     """serve exported models in shards and replicas, on Ray Serve"""
-    require("a cluster", "cpu", "ray")
-    from .cluster.settings import NOT_ON_RAY, ClusterSettings
+    from .flags import CLUSTER
 
     parser.epilog = "Each option is also a variable: FFNSERVE_SHARDS, FFNSERVE_API_KEY and so on."
-    settings = _parse_settings(ClusterSettings, parser, arguments, NOT_ON_RAY)
+    given = _parse_flags(CLUSTER, parser, arguments)
+    require("a cluster", "cpu", "ray")
+    from .cluster.settings import ClusterSettings
+
+    settings = _validated(ClusterSettings, given, parser)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if not settings.address:  # Ray reads these on import.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Whatever its name says, this keeps Ray on loopback.
@@ -63,24 +80,22 @@ def _cluster(parser: _Parser, arguments: list[str]) -> None:
     run(settings)
 
 
-def _parse_settings(kind: type[S], parser: _Parser, arguments: list[str], without: Container[str] = ()) -> S:
+def _parse_flags(flags: dict[str, "Flag"], parser: _Parser, arguments: list[str]) -> dict[str, Any]:
+    """The settings that the command line gives."""
+    for name, (metavar, text) in flags.items():
+        if metavar == "SOURCE":
+            parser.add_argument(name, nargs="*" if name == "sources" else None, metavar=metavar, help=text)
+        elif metavar:
+            parser.add_argument(_flag(name), metavar=metavar, help=text)
+        else:
+            parser.add_argument(_flag(name), action="store_true", help=text)
+    parsed = vars(parser.options(arguments, intermixed=True))
+    return {name: value for name, value in parsed.items() if value or value == ""}
+
+
+def _validated(kind: type[S], given: dict[str, Any], parser: _Parser) -> S:
     from pydantic import ValidationError
 
-    for name, field in kind.model_fields.items():
-        if name in without:
-            continue
-        has_plain_default = field.default_factory is None and not field.is_required() and field.default
-        text = f"{field.description}" + (f" (default: {field.default})" if has_plain_default else "")
-        if name in ("source", "sources"):
-            parser.add_argument(
-                name, nargs="*" if name == "sources" else None, metavar="SOURCE", help=field.description
-            )
-        elif field.annotation is bool:
-            parser.add_argument(_flag(name), action="store_true", help=text)
-        else:
-            parser.add_argument(_flag(name), metavar=_METAVARS.get(name) or name.rpartition("_")[2].upper(), help=text)
-    parsed = vars(parser.parse_intermixed_args(arguments))
-    given = {name: value for name, value in parsed.items() if value or value == ""}
     try:
         return kind(**given)
     except ValidationError as error:
@@ -88,7 +103,8 @@ def _parse_settings(kind: type[S], parser: _Parser, arguments: list[str], withou
         name = str(first["loc"][0]) if first["loc"] else ""
         problem = first["msg"].removeprefix("Value error, ")
         origin = _flag(name) if name in given else f"FFNSERVE_{name.upper()}"
-        parser.error(f"{origin} is {first['input']!r}: {problem}" if name else problem)
+        shown = "not valid" if name in _NEVER_SHOWN and first["input"] else repr(first["input"])
+        parser.error(f"{origin} is {shown}: {problem}" if name else problem)
 
 
 def _flag(name: str) -> str:
@@ -109,13 +125,16 @@ def _export(parser: _Parser, arguments: list[str]) -> None:
     parser.add_argument("--precision", choices=FORMATS, default="fp32")
     parser.add_argument("--subfolder", metavar="F", help="where the checkpoint is within SOURCE")
     parser.add_argument("--adapter", metavar="LORA", help="a LoRA adapter's folder or Hugging Face id, to merge")
+    parser.add_argument(
+        "--input-scale", type=float, metavar="F", help="an SAELens coder's norm_scaling_factor, if it is not folded in"
+    )
     parser.add_argument("--vocab", action="store_true", help="keep what tells the tokens that each neuron promotes")
     parser.add_argument("--force", action="store_true", help="replace a model that is already there")
-    options = parser.parse_args(arguments)
+    options = parser.options(arguments)
     require("exporting", "cpu", "export")
     from ffnserve_export.sources import open_source
 
-    source = open_source(options.source, options.subfolder, options.adapter)
+    source = open_source(options.source, options.subfolder, options.adapter, options.input_scale)
     manifest = source.export(options.out, options.layers, options.precision, options.force, options.vocab)
     size = sum((options.out / name).stat().st_size for name in manifest.files())
     error = manifest.measured_error
@@ -150,7 +169,7 @@ def _transform(parser: _Parser, arguments: list[str]) -> None:
     parser.add_argument("--resume", action="store_true", help="continue a job that was stopped")
     parser.add_argument("--url", help="default: FFNSERVE_URL, or http://127.0.0.1:8000")
     parser.add_argument("--api-key", metavar="KEY", help="default: FFNSERVE_API_KEY")
-    options = parser.parse_args(arguments)
+    options = parser.options(arguments)
     from .client import Client
     from .files.job import Job, transform_file
 
@@ -168,7 +187,7 @@ def _promote(parser: _Parser, arguments: list[str]) -> None:
     parser.add_argument("--url", help="wait until this server, which runs with --watch, serves it")
     parser.add_argument("--api-key", metavar="KEY", help="default: FFNSERVE_API_KEY")
     parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="how long to wait (default: 300)")
-    options = parser.parse_args(arguments)
+    options = parser.options(arguments)
     if not options.timeout > 0:
         parser.error("--timeout must be more than 0")
     require("checking a version", "cpu")
@@ -187,15 +206,19 @@ def _capture(parser: _Parser, arguments: list[str]) -> None:
     parser.add_argument("--layer", required=True, metavar="L")
     parser.add_argument("--part", choices=["block", "mlp"], default="block")
     parser.add_argument("--out", required=True, type=_path, metavar="X.npy")
-    options = parser.parse_args(arguments)
+    options = parser.options(arguments)
     if options.out.suffix.lower() != ".npy":
         parser.error("--out must end in .npy")
     require("capturing", "transformers")
     import numpy as np
 
+    from ffnserve_models.adapter_base import check_unmerged
+    from ffnserve_models.files import Files
+
     from .files.output import whole_or_nothing
     from .remote.capture import capture
 
+    check_unmerged(Files(options.source))  # transformers would apply a merged adapter a second time.
     tokens, rows = capture(options.source, options.text, options.layer, options.part)
     with whole_or_nothing(options.out) as file:
         np.save(file, rows)
@@ -211,7 +234,7 @@ def _explore(parser: _Parser, arguments: list[str]) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the page asks for no key (default: 127.0.0.1)")
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: 8000)")
     parser.add_argument("--no-browser", action="store_true", help="only print the page's address")
-    options = parser.parse_args(arguments)
+    options = parser.options(arguments)
     if not 0 <= options.port <= 65535:
         parser.error(f"--port is {options.port}: it must be from 0 to 65535")
     require("exploring", "cpu", "export", "transformers")
@@ -247,9 +270,11 @@ def main() -> None:
     name = parser.parse_args(sys.argv[1:2]).command
     run = _COMMANDS[name]
     show_warnings_plainly()
+    redact_logs()
     try:
         run(_Parser(prog=f"ffnserve {name}", description=run.__doc__, allow_abbrev=False), sys.argv[2:])
     except (ValueError, OSError, MissingExtraError, FfnserveError) as error:
-        sys.exit(f"ffnserve {name}: {' '.join('; '.join([str(error), *getattr(error, '__notes__', ())]).split())}")
+        message = redacted("; ".join([str(error), *getattr(error, "__notes__", ())]))
+        sys.exit(f"ffnserve {name}: {' '.join(message.split())}")
     except KeyboardInterrupt:
         sys.exit(130)

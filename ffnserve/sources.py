@@ -24,6 +24,7 @@ from ffnserve_server.format.manifest import FORMAT_VERSION, MANIFEST
 from ffnserve_server.format.selection import NoChosenLayerError, available_layers, describe_layers
 
 from .extras import require
+from .redaction import redact_logs
 from .terminal import show_warnings_plainly
 
 log = logging.getLogger("ffnserve")
@@ -64,6 +65,8 @@ def _resolve_each(settings: Settings) -> list[Path]:
 
 
 def _resolve(source: str, settings: Settings) -> Path:
+    if "://" in source:  # It may hold a token, so it is not repeated.
+        raise LoadError("a URL is not a source; give a folder, a file or a Hugging Face id, such as ORG/MODEL")
     path = Path(source).expanduser()
     if path.is_dir() and (model_folders(path) or not any((path / name).exists() for name in _SIGNS)):
         return path
@@ -75,7 +78,21 @@ def _resolve(source: str, settings: Settings) -> Path:
 
 def _cache(*key: object) -> Path:
     digest = hashlib.sha256(json.dumps([FORMAT_VERSION, _readers_digest(), *key]).encode()).hexdigest()[:16]
-    return user_cache_path("ffnserve") / f"{key[0]}-{digest}"
+    return _private(user_cache_path("ffnserve")) / f"{key[0]}-{digest}"
+
+
+def _private(folder: Path) -> Path:
+    """Makes the folder, or closes one that is there to other users. An export holds the source's weights."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        try:
+            folder.chmod(0o700)
+        except OSError as error:
+            raise LoadError(
+                f"the cache {folder} is open to other users, and cannot be closed: {error.strerror}; "
+                "set XDG_CACHE_HOME to a folder of your own"
+            ) from error
+    return folder
 
 
 def _readers_digest() -> str:
@@ -112,19 +129,20 @@ def _export(job: str, source: str, layers: str = "", precision: str = "") -> Pat
         opened = open_source(source)
         lock = _cache("export", opened.revision(), layers, precision)
         folder = lock / opened.name
-    lock.mkdir(parents=True, exist_ok=True)
+    (_private(lock) / ".lock").touch(0o600)
     with (lock / ".lock").open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # Servers that start together export once.
         if job == "examples":
             export_examples(folder)
         elif not (folder / MANIFEST).exists():
             chosen = describe_layers(available_layers(opened.layers(), layers)) if layers else None
-            opened.export(folder, chosen, precision)  # type: ignore[arg-type]
+            opened.export(_private(folder), chosen, precision)  # type: ignore[arg-type]
     return folder
 
 
 if __name__ == "__main__":
     show_warnings_plainly()
+    redact_logs()
     threading.Thread(target=lambda: os.read(0, 1) or os._exit(1), daemon=True).start()
     try:
         print(_export(*sys.argv[1:]))

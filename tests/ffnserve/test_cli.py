@@ -1,4 +1,5 @@
 import json
+import logging
 import socket
 import subprocess
 import sys
@@ -6,7 +7,9 @@ import sys
 import psutil
 import pytest
 
-from tests.support import MINILM, command, rows, served
+from ffnserve import cli
+from tests.models.lora import adapted, save_merged
+from tests.support import MINILM, ROOT, command, rows, served
 
 
 def test_a_hub_id_is_exported_once_by_a_child_and_served_by_its_last_name():
@@ -91,8 +94,94 @@ def test_the_client_and_the_command_import_nothing_heavy():
     assert python(source).stdout == "{'numpy'}\n"
 
 
-@pytest.mark.parametrize("name", ["serve", "cluster"])
-def test_help_shows_only_real_defaults(name):
-    printed = " ".join(command(name, "--help").stdout.split())
-    assert "(default: 8000)" in printed
-    assert "Undefined" not in printed
+def test_every_commands_help_needs_no_extra():
+    plain = ["ffnserve", "ffnserve_server", "httptools", "ml_dtypes", "numpy", "platformdirs", "tqdm"]
+    done = python(f"""
+import contextlib, sys
+
+class PlainInstall:
+    def find_spec(self, name, *_):
+        if name.partition(".")[0] not in {{*{plain}, *sys.stdlib_module_names}}:
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, PlainInstall())
+from ffnserve import cli
+for name in cli._COMMANDS:
+    sys.argv[1:] = name, "--help"
+    with contextlib.suppress(SystemExit):
+        cli.main()
+""")
+    assert [name for name in cli._COMMANDS if f"usage: ffnserve {name}" not in done.stdout] == [], done.stderr
+
+
+def test_each_setting_has_a_flag_whose_help_shows_its_real_default():
+    from ffnserve import flags
+    from ffnserve.cluster.settings import NOT_ON_RAY, ClusterSettings
+    from ffnserve_server.core.settings import Settings
+
+    for table, kind, without in [(flags.SERVE, Settings, set()), (flags.CLUSTER, ClusterSettings, NOT_ON_RAY)]:
+        assert table.keys() == kind.model_fields.keys() - without
+        for name, flag in table.items():
+            field = kind.model_fields[name]
+            assert (flag.metavar is None) == (field.annotation is bool)
+            if field.default and isinstance(field.default, str | int | float):
+                assert flag.help.endswith(f"(default: {field.default})")
+
+
+@pytest.fixture
+def refusal(monkeypatch, capsys, tmp_path):
+    """Runs a command that must fail in this process, and gives all that it said."""
+
+    def refusal(*arguments):
+        monkeypatch.setattr(sys, "argv", ["ffnserve", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        assert stop.value.code
+        return "".join([str(stop.value.code), *capsys.readouterr()])
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    monkeypatch.setattr(cli, "show_warnings_plainly", lambda: None)
+    make_record = logging.getLogRecordFactory()
+    yield refusal
+    logging.setLogRecordFactory(make_record)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "promote v --as m --apikey hunter2",
+        "promote v --as m --api_key=hunter2",
+        "promote v --as m http://me:hunter2@127.0.0.1",
+        "promote v --as m --url htp://me:hunter2@127.0.0.1",
+        "promote v --as m --url http://me:hunter2/3@127.0.0.1",
+        "promote v --as m --timeout me:hunter2@127.0.0.1",
+        "promote http://me:hunter2@127.0.0.1 --as m",
+        "transform m x.npy --out y.npy -k hunter2",
+        "export https://hunter2@127.0.0.1/org/model --out m",
+        "export org/model --out m --token hunter2",
+        "serve --otlp-endpoint htp://127.0.0.1/?token=hunter2",
+        "serve --port=http://me:hunter2@127.0.0.1",
+        "http://me:hunter2@127.0.0.1",
+    ],
+)
+def test_no_message_repeats_a_secret(refusal, arguments):
+    assert "hunter2" not in refusal(*arguments.split())
+
+
+def test_no_librarys_log_repeats_a_password(refusal, monkeypatch, caplog):
+    monkeypatch.setenv("HF_ENDPOINT", url := "http://me:hunter2@127.0.0.1")
+    refusal("export", "./missing", "--out", "m")
+    logging.getLogger("library").warning("retrying %s", url)
+    assert caplog.messages == ["retrying http://***@127.0.0.1"]
+
+
+def test_capture_refuses_weights_that_may_have_their_adapter_merged_in(refusal, tmp_path):
+    adapted(tmp_path)
+    save_merged(tmp_path, tmp_path / "adapter")
+    assert "already merged" in refusal("capture", "adapter", "text", "--layer", 0, "--out", "x.npy")
+
+
+def test_export_takes_an_input_scale(refusal):
+    coder = ROOT / "tests/export/sparse_coders/standard"
+    assert "no scale left to apply" in refusal("export", coder, "--out", "m", "--input-scale", 2)

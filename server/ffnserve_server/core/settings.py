@@ -1,4 +1,4 @@
-"""Every setting of `ffnserve serve`, declared once. Each is a flag, and a variable named FFNSERVE_<NAME>."""
+"""Every setting of `ffnserve serve`. Each is a variable named FFNSERVE_<NAME>, and a flag in ffnserve/flags.py."""
 
 import os
 import re
@@ -30,52 +30,37 @@ class Settings(BaseSettings):
         env_prefix="FFNSERVE_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
     )
 
-    sources: Annotated[list[str], NoDecode] = Field(
-        [],
-        description="repositories, models, checkpoints or adapters (folders or Hub ids), and .onnx or .pt2 files "
-        "(default: the built-in examples)",
-    )
-    host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
-    allowed_hosts: Annotated[list[str], NoDecode] = Field(
-        [], min_length=1, validate_default=False, description="names by which callers reach us, such as a proxy's"
-    )
-    port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 takes a free one")
-    grpc_port: int | None = Field(None, ge=0, le=65535, description="also serve the Open Inference Protocol by gRPC")
-    metrics_port: int | None = Field(
-        None, ge=0, le=65535, description="also serve /metrics and the probes, with no key"
-    )
-    uds: Path | None = Field(None, description="also listen on this Unix socket, whose clients share memory with us")
-    device: str = Field(
-        "auto", pattern=r"^(auto|cpu|cuda|cuda:\d+(,\d+)*)$", description="auto, cpu, cuda, or cuda:N[,N...]"
-    )
-    layers: str | None = Field(None, description="of each model, serve only these layers, such as 0,3-5")
-    precision: Precision = Field("fp32", description=f"for sources that need exporting: {', '.join(FORMATS)}")
-    engine: Engine = Field("auto", description="auto runs FFNs on our own CPU kernels; onnxruntime runs their graphs")
-    tf32: bool = Field(False, description="let CUDA multiply fp32 in TF32, which is faster and keeps three digits")
-    threads: PositiveInt | None = Field(None, description="compute threads in all (default: the cores available)")
-    workers: PositiveInt | None = Field(
-        None, description="processes, each with all the weights (default: one a device)"
-    )
-    watch: bool = Field(False, description="load, replace and drop models as their folders change")
-    api_key: SecretStr | None = Field(None, min_length=1, description="a bearer token that requests must carry")
-    ssl_certfile: FilePath | None = Field(None, description="serve HTTPS with this certificate")
-    ssl_keyfile: FilePath | None = Field(None, description="its private key, if that is in a file of its own")
-    root_path: str = Field("", pattern=r"^(/[\w.~-]+)*$", description="the prefix that a proxy strips, such as /ffn")
-    log_format: Literal["text", "json"] = Field("text", description="text or json")
-    access_log: bool = Field(False, description="log a line for each request")
-    otlp_endpoint: HttpUrl | None = Field(None, description="send traces to this collector, by OTLP over HTTP")
-    expert_metrics: bool = Field(False, description="count the tokens of each expert of each mixture in /metrics")
-    timeout: float = Field(300, gt=0, allow_inf_nan=False, description="seconds that a request may take")
-    max_batch_tokens: PositiveInt | None = Field(None, description="tokens in a batch (default: chosen by device)")
-    max_body_bytes: PositiveInt = Field(512 * MIB, description="size of a request's body")
-    max_json_bytes: PositiveInt = Field(512 * MIB, description="size of the JSON in a body")
-    max_inflated_bytes: PositiveInt = Field(
-        default_factory=lambda given: given.get("max_body_bytes", 1),
-        description="size of a compressed body once inflated (default: as a body)",
-    )
-    max_reply_bytes: PositiveInt = Field(512 * MIB, description="size of a reply")
-    max_pending_bytes: PositiveInt = Field(4096 * MIB, description="all bytes being received, queued or sent")
-    max_device_bytes: PositiveInt | None = Field(None, description="each worker's CUDA arena (default: no limit)")
+    sources: Annotated[list[str], NoDecode] = []
+    host: str = Field("127.0.0.1", min_length=1)
+    allowed_hosts: Annotated[list[str], NoDecode] = Field([], min_length=1, validate_default=False)
+    port: int = Field(8000, ge=0, le=65535)
+    grpc_port: int | None = Field(None, ge=0, le=65535)
+    metrics_port: int | None = Field(None, ge=0, le=65535)
+    uds: Path | None = None
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda|cuda:\d+(,\d+)*)$")
+    layers: str | None = None
+    precision: Precision = "fp32"
+    engine: Engine = "auto"
+    tf32: bool = False
+    threads: PositiveInt | None = None
+    workers: PositiveInt | None = None
+    watch: bool = False
+    api_key: SecretStr | None = Field(None, min_length=1)
+    ssl_certfile: FilePath | None = None
+    ssl_keyfile: FilePath | None = None
+    root_path: str = Field("", pattern=r"^(/[\w.~-]+)*$")
+    log_format: Literal["text", "json"] = "text"
+    access_log: bool = False
+    otlp_endpoint: HttpUrl | None = None
+    expert_metrics: bool = False
+    timeout: float = Field(300, gt=0, allow_inf_nan=False)
+    max_batch_tokens: PositiveInt | None = None
+    max_body_bytes: PositiveInt = 512 * MIB
+    max_json_bytes: PositiveInt = 512 * MIB
+    max_inflated_bytes: PositiveInt = Field(default_factory=lambda given: given.get("max_body_bytes", 1))
+    max_reply_bytes: PositiveInt = 512 * MIB
+    max_pending_bytes: PositiveInt = 4096 * MIB
+    max_device_bytes: PositiveInt | None = None
 
     @field_validator("sources", "allowed_hosts", mode="before")
     @classmethod
