@@ -10,7 +10,7 @@ from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource
 
 from ..engine import Engine, available_threads
 from ..format.selection import parse_selection
-from ..format.weight_formats import FORMATS, Precision
+from ..format.weight_formats import Precision
 
 MIB = 1 << 20
 # These settings are for a process that `ffnserve serve` runs, and mean nothing where another program holds the service.
