@@ -144,6 +144,23 @@ def test_unfinished_heads_take_bounded_memory_and_others_are_served(repository, 
         assert server.memory() - before < 30_000_000
 
 
+@pytest.mark.parametrize(
+    "wire",
+    [b"GET / HTTP/1.1\r\nAuthorization: " + b"a" * 70_000, head("/docs/swagger.js", {}, "GET") * 20],
+    ids=["unfinished heads", "unread pages"],
+)
+def test_connections_together_keep_only_so_much_outside_the_budget(repository, monkeypatch, wire):
+    monkeypatch.setattr("ffnserve_server.transports.connections.MAX_BUFFERED_BYTES", 200_000)
+    with hosted(repository / "block") as server, ExitStack() as stack:
+        honest = stack.enter_context(server.open(PATH, bytes(16), declared=32))
+        for _ in range(12):
+            stack.enter_context(server.connect()).sendall(wire)
+        server.get("/health/live")
+        until(lambda: len(server.worker.http.connections) <= 4, 10)
+        honest.sendall(bytes(16))
+        assert only_reply(honest).status == 200
+
+
 def test_a_head_may_be_large_but_not_endless(server):
     for _ in range(20):
         assert server.post(PATH, bytes(32), RAW, Cookie="a" * 900_000).status == 200

@@ -186,7 +186,7 @@ def test_an_admitted_upload_has_room_for_its_reply(repository, monkeypatch, form
 
 
 def test_a_full_server_says_so_at_once_but_is_in_no_hurry_to_read_the_refused_body(busy, monkeypatch):
-    monkeypatch.setattr(connection, "_BACK_OFF_SECONDS", 3600)
+    monkeypatch.setattr(connection, "BACK_OFF_SECONDS", 3600)
     busy.service.ledger.held += busy.service.ledger.limit - 1000
     with busy.open(PATH, b"", declared=64_000_000) as refused:
         only_reply(refused).refused(429, "overloaded")

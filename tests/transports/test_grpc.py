@@ -5,7 +5,6 @@ import queue
 import re
 import socket
 import threading
-from collections import Counter
 
 import grpc
 import ml_dtypes
@@ -23,7 +22,6 @@ from tritonclient.utils import InferenceServerException
 
 from ffnserve_server.errors import RequestError
 from ffnserve_server.protocols.grpc.inference import InferRequest
-from ffnserve_server.transports.grpc.arrivals import Arrivals
 from tests.support import Hold, command, computed, hosted, queued, row_error, rows, served, until, workers
 from tests.transports.ways import UNLIMITED, infer_request, output_of, stub_for
 
@@ -161,28 +159,6 @@ def test_a_stream_answers_in_order_shares_batches_and_goes_on_after_an_error(pau
     assert paused.hold.batches[1] == (11,)
 
 
-@pytest.mark.parametrize(("calls", "passes", "groups"), [(1, 0, [1]), (40, 4, [32, 8]), (3, 20, [1, 1, 1])])
-def test_calls_that_grpcio_hands_over_one_by_one_start_together(calls, passes, groups, monkeypatch):
-    monkeypatch.setattr("ffnserve_server.transports.grpc.arrivals._MESSAGE_SECONDS", 60)
-    arrivals, added, started = Arrivals(), [], []
-
-    async def spin(count):
-        for _ in range(count):
-            await asyncio.sleep(0)
-
-    async def main():
-        for _ in range(calls):
-            number = arrivals.begin()
-            await spin(10)
-            added.append(number)
-            arrivals.add(number, lambda: started.append(len(added)))
-            await spin(passes)
-        await spin(10)
-
-    asyncio.run(main())
-    assert list(Counter(started).values()) == groups
-
-
 def test_tritons_asyncio_client_infers_and_streams(server, modules):
     x = rows(3, 8)
 
@@ -202,6 +178,21 @@ def test_tritons_asyncio_client_infers_and_streams(server, modules):
     assert all(row_error(each.as_numpy("output"), computed(modules["block"], x)) < 1e-5 for each in results)
 
 
+def test_one_channel_may_have_more_calls_open_than_a_connection_takes_at_once(server):
+    request = infer_request("block", rows(1, 8))
+    calls = [server.stub.ModelInfer.future(request) for _ in range(1500)]
+    assert {call.result().model_name for call in calls} == {"block"}
+
+
+def test_a_stock_client_that_does_not_read_its_stream_is_told_why_it_ended(repository, monkeypatch):
+    with hosted(repository / "block", grpc_port=0) as server, stub_for(server.grpc) as stub:
+        replies = stub.ModelStreamInfer(iter([infer_request("block", rows(30_000, 8))] * 200))
+        until(lambda: len(server.service.ledger.tickets) == 64)
+        monkeypatch.setattr("ffnserve_server.transports.grpc.call.STALL_SECONDS", 0.3)
+        until(lambda: server.service.ledger.held == 0)
+        assert refusal(list, replies)[:2] == (StatusCode.DEADLINE_EXCEEDED, "deadline")
+
+
 def test_a_caller_that_cancels_or_passes_its_own_deadline_costs_no_batch(paused):
     request = infer_request("block", rows(5, 8))
     for start in (paused.stub.ModelInfer.future, lambda one: paused.stub.ModelStreamInfer(iter([one]))):
@@ -217,8 +208,7 @@ def test_a_caller_that_cancels_or_passes_its_own_deadline_costs_no_batch(paused)
     assert paused.hold.batches == [(1,), (2,)]
 
 
-def test_calls_whose_messages_never_come_hold_up_nobody_and_count_as_gone_when_they_leave(repository, monkeypatch):
-    monkeypatch.setattr("ffnserve_server.transports.grpc.uploads._TURN_SECONDS", 3600)
+def test_calls_whose_messages_never_come_hold_up_nobody_and_count_as_gone_when_they_leave(repository):
     never = threading.Event()
     with hosted(repository / "block", grpc_port=0) as server, grpc.insecure_channel(server.grpc) as channel:
         calls = [channel.stream_unary(INFER).future(iter(never.wait, True)) for _ in range(40)]
@@ -230,16 +220,6 @@ def test_calls_whose_messages_never_come_hold_up_nobody_and_count_as_gone_when_t
         never.set()
         until(lambda: not server.service.ledger.tickets)
         assert server.service.metrics.requests == {("block", "ok"): 1, ("", "disconnected"): 40}
-
-
-def test_a_stream_whose_caller_does_not_read_keeps_only_one_reply(repository, monkeypatch):
-    monkeypatch.setattr("ffnserve_server.transports.grpc.inference.STALL_SECONDS", 0.3)
-    with hosted(repository / "block", grpc_port=0) as server, stub_for(server.grpc) as stub:
-        replies = stub.ModelStreamInfer(iter([infer_request("block", rows(30_000, 8))] * 200))
-        until(lambda: server.service.metrics.requests.get(("block", "disconnected")))
-        until(lambda: len(server.service.ledger.tickets) == 1)
-        assert refusal(list, replies)[:2] == (StatusCode.DEADLINE_EXCEEDED, "deadline")
-        assert server.service.ledger.held == 0
 
 
 def test_the_health_service_follows_loading_and_draining_and_asks_for_no_key(repository):

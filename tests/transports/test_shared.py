@@ -1,6 +1,11 @@
 """What must hold on every transport: the answers, errors, limits, key, batching, metrics and draining."""
 
+import gc
+import math
+import tracemalloc
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from time import monotonic
 
 import numpy as np
 import pytest
@@ -8,9 +13,12 @@ import torch
 
 from ffnserve import FfnserveError
 from tests.support import Hold, computed, queued, row_error, rows, until
-from tests.transports.ways import REMOTE, WAYS, opened
+from tests.transports.ways import REMOTE, WAYS, WIRED, opened
 
 every_way = pytest.mark.parametrize("name", WAYS)
+every_wire = pytest.mark.parametrize("name", WIRED)
+MIB = 1 << 20
+TICKET, TRANSPORTS = "ffnserve_server.core.ticket", "ffnserve_server.transports"
 
 
 @pytest.fixture(scope="module", params=WAYS)
@@ -186,3 +194,117 @@ def test_stopping_answers_what_was_admitted_and_turns_newcomers_away(name, pause
     paused.hold.release()
     assert row_error(waiting.result(), computed(modules["block"], x)) < 1e-5
     assert paused.first.result().shape == (1, 8)
+
+
+@contextmanager
+def traced():
+    """Gives a function for the bytes allocated since, and still alive. The collector is off, so a cycle shows."""
+    gc.disable()
+    tracemalloc.start()
+    try:
+        yield lambda: tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+def end_stalls(monkeypatch):
+    for module in ("http.connection", "grpc.call", "grpc.connection"):
+        monkeypatch.setattr(f"{TRANSPORTS}.{module}.STALL_SECONDS", 0.1)
+
+
+@every_wire
+def test_an_inflated_size_has_its_own_limit(name, repository):
+    with opened(name, repository / "block", max_inflated_bytes=MIB) as way:
+        for tokens, code in ((30_000, "ok"), (40_000, "too_large")):
+            call = way.by_hand(np.zeros((tokens, 8), "float32"), compressed=True)
+            call.send(call.wire)
+            assert call.code() == code
+
+
+@every_wire
+def test_an_upload_is_counted_as_it_comes_and_reserves_room_for_its_reply(name, repository, monkeypatch):
+    monkeypatch.setattr(f"{TICKET}._REVIEW_SECONDS", math.inf)
+    x = rows(MIB // 32, 8)
+    with opened(name, repository / "block", max_pending_bytes=3 * MIB) as way:
+        first = way.by_hand(x)
+        first.send(first.wire[: MIB // 4])
+        until(lambda: way.held() > MIB // 5, 10)
+        second = way.by_hand(x)
+        second.send(second.wire[:1000])
+        assert second.code() == "overloaded"
+        first.send(first.wire[MIB // 4 :])
+        assert first.code() == "ok"
+
+
+@every_wire
+def test_a_stalled_upload_keeps_only_the_memory_that_it_has_sent_and_can_still_finish(name, repository):
+    with opened(name, repository / "block") as way:
+        call, ledger = way.by_hand(rows(4 * MIB // 32, 8)), way.service.ledger
+        with traced() as alive:
+            call.send(call.wire[:1000])
+            until(lambda: ledger.held and not ledger.reserved and alive() < MIB, 10)
+        call.send(call.wire[1000:])
+        assert call.code() == "ok"
+
+
+@every_wire
+def test_a_stalled_upload_gives_way_to_a_caller_that_needs_its_room(name, repository, monkeypatch):
+    monkeypatch.setattr(f"{TICKET}._PREEMPT_SECONDS", 0)
+    with opened(name, repository / "block", max_pending_bytes=4 * MIB) as way:
+        stalled = way.by_hand(rows(4 * MIB // 32 - 100, 8))
+        stalled.send(stalled.wire[:-1])
+        until(lambda: way.held() > 4 * MIB - 4000 and way.service.ledger.stalled, 10)
+        assert len(way.send("block", rows(1000, 8))) == 1000
+        assert stalled.code() == "overloaded"
+
+
+@every_wire
+@pytest.mark.parametrize("end", [-1, None], ids=["upload", "reply"])
+def test_a_caller_that_stops_sending_or_reading_is_dropped_and_its_memory_freed(name, repository, monkeypatch, end):
+    with opened(name, repository / "block", max_batch_tokens=1 << 14) as way:
+        way.send("block", rows(1 << 14, 8))
+        call = way.by_hand(rows(8 * MIB // 32, 8))
+        with traced() as alive:
+            call.send(memoryview(call.wire)[:end])
+            until(lambda: way.held() > 7 * MIB, 10)
+            end_stalls(monkeypatch)
+            until(lambda: way.count("disconnected") == 1 and way.held() == 0, 10)
+            until(lambda: alive() < 2 * MIB, 10)
+
+
+@every_wire
+def test_in_a_crowd_of_refused_uploads_each_waits_for_its_answer(name, repository, monkeypatch):
+    """Callers that retry at once would otherwise take the machine from those that were admitted."""
+    monkeypatch.setattr(f"{TICKET}._PROMPT_REFUSALS", 2)
+    monkeypatch.setattr(f"{TICKET}._CROWD_SECONDS", math.inf)
+    with opened(name, repository / "block") as way:
+        way.service.ledger.held += way.service.ledger.limit
+        for number in range(3):
+            call, began = way.by_hand(rows(4000, 8)), monotonic()
+            call.send(call.wire[:1000])
+            assert call.code() == "overloaded"
+            assert number < 2 or monotonic() - began > 0.45
+
+
+def test_nothing_of_a_request_outlives_it_whether_it_is_answered_or_refused(way):
+    x, edits = rows(2 * MIB // 32, 8), [((number % 32, float(number)),) for number in range(60)]
+    broken = np.concatenate([x, np.full((1, 8), np.nan, "float32")])
+    way.send("block", x[:100], edit=edits[0])
+    with traced() as alive:
+        way.send("block", x)
+        for model, sent, options in (("block", broken, {}), ("block", x, {"part": "none"}), ("absent", x, {})):
+            with suppress(FfnserveError):
+                way.send(model, sent, **options)
+        for number, edit in enumerate(edits):
+            way.send("block", x[:1], edit=edit)
+            with suppress(FfnserveError):
+                way.send(f"absent{number}", x[:1])
+        gc.collect()  # The clients have cycles of their own.
+        until(lambda: alive() < MIB and way.held() == 0, 10)
+    assert {model for model, _ in way.service.metrics.requests} <= {"", *way.service.repository.models}
+
+
+def test_an_option_has_only_so_many_items(way):
+    lengths = [0] * (1 << 17) + [1]
+    assert refusal(way.send, "amlp", rows(1, 8), lengths=lengths).code in ("bad_option", "too_large", "undecodable")

@@ -1,7 +1,10 @@
 """One way to send rows through each transport, so that one suite can hold them all to the same behaviour."""
 
+import gzip
+import socket
 import tempfile
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,9 +14,12 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from ffnserve import FfnserveError, LocalClient
 from ffnserve.transports import Call, same_host
-from tests.support import hosted
+from tests.support import RAW, head, hosted, only_reply
+from tests.transports.raw_grpc import RawGrpc, framed
 
 REMOTE = ["http", "socket", "shared memory", "grpc", "grpc stream"]
+# On these, the rows themselves travel over the connection.
+WIRED = ["http", "socket", "grpc", "grpc stream"]
 WAYS = [*REMOTE, "local"]
 UNLIMITED = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
 
@@ -99,6 +105,55 @@ class ByGrpc(Way):
         return output_of(reply.infer_response)
 
 
+class HttpByHand:
+    """One request on a connection of its own, which sends only as much as it is told to and reads only when asked."""
+
+    def __init__(self, connection, x, compressed):
+        self._connection, body = connection, gzip.compress(x.tobytes()) if compressed else x.tobytes()
+        headers = {"Content-Type": RAW, "Content-Length": len(body), "Content-Encoding": "gzip" if compressed else ""}
+        self.wire = head("/v1/models/block/transform", headers) + body
+
+    def send(self, data):
+        self._connection.sendall(data)
+
+    def code(self):
+        reply = only_reply(self._connection)
+        return "ok" if reply.status == 200 else reply.json()["code"]
+
+
+class GrpcByHand:
+    """The same for gRPC."""
+
+    def __init__(self, client, x, compressed, in_stream):
+        self._client, self._in_stream, message = client, in_stream, infer_request("block", x).SerializeToString()
+        self._stream = client.open("ModelStreamInfer" if in_stream else "ModelInfer", grpc_encoding="gzip")
+        self.wire, self._sent = framed(gzip.compress(message) if compressed else message, compressed), 0
+
+    def send(self, data):
+        self._sent += len(data)
+        self._client.send(self._stream, data, end=self._sent == len(self.wire))
+
+    def code(self):
+        self._client.widen(self._stream, 1 << 30)
+        if self._in_stream:
+            self.send(self.wire[self._sent :])  # A stream answers only a message that has ended.
+        code = self._client.trailers(self._stream).get("x-error-code", "ok")
+        if self._in_stream and code == "ok":
+            reply = service_pb2.ModelStreamInferResponse.FromString(self._client.data[self._stream][5:])
+            return reply.infer_response.parameters["code"].string_param or "ok"
+        return code
+
+
+def _by_hand(name, server, path, stack, x, compressed=False):
+    if name.startswith("grpc"):
+        return GrpcByHand(stack.enter_context(RawGrpc(server.grpc)), x, compressed, name == "grpc stream")
+    connection = stack.enter_context(socket.socket(socket.AF_INET if name == "http" else socket.AF_UNIX))
+    connection.settimeout(20)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    connection.connect(("127.0.0.1", server.port) if name == "http" else str(path))
+    return HttpByHand(connection, x, compressed)
+
+
 @contextmanager
 def opened(name, source, key=None, **settings):
     """A service with these settings, and the way to it. `key` is the one that the caller sends."""
@@ -119,4 +174,5 @@ def opened(name, source, key=None, **settings):
                 transport = same_host.transport_for(server.url if name == "http" else f"unix://{path}", key, 60)
                 way = ByClient(server.service, stack.enter_context(closing(transport)))
             way.stop = lambda: setattr(server.worker, "stopping", True)
+            way.by_hand = partial(_by_hand, name, server, path, stack)
         yield way

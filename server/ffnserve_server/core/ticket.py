@@ -5,6 +5,7 @@ import itertools
 import logging
 import re
 import secrets
+from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from enum import Enum
@@ -24,6 +25,11 @@ LARGE_BYTES = 1 << 20
 _TICK_SECONDS = 0.05
 # A request keeps its reservation while it takes up this share of it between reviews, or all of it in two minutes.
 _REVIEW_SECONDS, _LEAST_PROGRESS = 0.25, 1 / 480
+# An upload that has been below that pace for this long is refused, if another request needs its room.
+_PREEMPT_SECONDS = 1
+# Callers that retry at once would keep the machine busy with bytes that are dropped, and starve the admitted requests.
+# So past this many refused uploads in this time, a transport waits before it answers one.
+_PROMPT_REFUSALS, _CROWD_SECONDS = 16, 2
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
 _PROCESS_ID, _numbers = secrets.token_hex(6).encode(), itertools.count(1)
 
@@ -50,12 +56,33 @@ class Ledger:
         self.reserved = 0  # These are promised to requests that are still arriving.
         self.shared = 0  # Of the bytes held, these are memory that connections share with their clients.
         self.tickets: set[Ticket] = set()
+        self.stalled: set[Ticket] = set()  # These uploads give way to any request that needs their room.
+        self._refused = deque[float](maxlen=_PROMPT_REFUSALS)  # These are the times of the latest refused uploads.
         self.ticking = False
         self.observers: list[Observer] = []
 
+    def make_room(self, size: int, asking: "Ticket | None" = None) -> bool:
+        """Whether `size` more bytes fit. Stalled uploads are refused, largest first, if that makes them fit."""
+        excess = self.held + self.reserved + size - self.limit
+        if excess <= 0:
+            return True
+        others = sorted(self.stalled - {asking}, key=lambda ticket: ticket.held)
+        if sum(ticket.held for ticket in others) < excess:
+            return False
+        while others and self.held + self.reserved + size > self.limit:
+            others.pop().fail(overloaded())
+        return self.held + self.reserved + size <= self.limit
+
+    def should_delay_refusal(self) -> bool:
+        """Notes an upload for which there is no room, and says whether such refusals now come in a crowd."""
+        now, refused = monotonic(), self._refused
+        is_crowd = len(refused) == refused.maxlen and now - refused[0] < _CROWD_SECONDS
+        refused.append(now)
+        return is_crowd
+
     def hold_shared(self, size: int) -> None:
         """Idle connections keep their memory, so together they may have only half of the budget."""
-        if self.held + self.reserved + size > self.limit or self.shared + size > self.limit // 2:
+        if self.shared + size > self.limit // 2 or not self.make_room(size):
             raise overloaded()
         self.held += size
         self.shared += size
@@ -83,7 +110,8 @@ class Ledger:
         self.tick_later()
         now = monotonic()
         for ticket in list(self.tickets):
-            ticket.review(now)
+            if ticket in self.tickets:  # One review can close another ticket.
+                ticket.review(now)
 
 
 class Ticket:
@@ -93,8 +121,8 @@ class Ticket:
     """
 
     __slots__ = (
-        *("_expected", "_held", "_held_at_review", "_ledger", "_on_done", "_reserved", "_reviewed", "_steps"),
-        *("deadline", "first_byte", "id", "model_name", "record", "started", "tokens"),
+        *("_expected", "_held_at_review", "_ledger", "_moved", "_on_done", "_reserved", "_reviewed", "_steps"),
+        *("deadline", "first_byte", "held", "id", "model_name", "on_stall", "record", "started", "tokens"),
     )
 
     def __init__(
@@ -103,11 +131,12 @@ class Ticket:
         self._ledger, self.id = ledger, request_id
         self._on_done: Callable[[Any], None] | None = on_done
         self._steps: Steps[Any] | None = None
-        self.started = self.first_byte = self._reviewed = monotonic()
+        self.started = self.first_byte = self._reviewed = self._moved = monotonic()
         self.deadline = self.started + timeout
         self.model_name = model_name
         self.record: Record | None = None  # The transport sets this if there are observers.
-        self.tokens = self._held = self._held_at_review = self._reserved = self._expected = 0
+        self.on_stall: Callable[[], None] | None = None  # An upload sets this, to hear that it lost its reservation.
+        self.tokens = self.held = self._held_at_review = self._reserved = self._expected = 0
         ledger.tickets.add(self)
         if not ledger.ticking:
             ledger.tick_later()
@@ -116,12 +145,12 @@ class Ticket:
         """Takes bytes from the budget until the ticket closes. They come from its reservation first."""
         ledger = self._ledger
         if ledger.held + ledger.reserved + size - self._reserved > ledger.limit:
-            raise self._refusal(size)
+            self.check_room(size)
         if self._reserved:
             promised = min(size, self._reserved)
             self._reserved -= promised
             ledger.reserved -= promised
-        self._held += size
+        self.held += size
         ledger.held += size
 
     def shorten(self, timeout: float) -> None:
@@ -130,8 +159,10 @@ class Ticket:
 
     def check_room(self, size: int) -> None:
         """Refuses now what `hold` would refuse later."""
-        if self._ledger.held + self._ledger.reserved + size - self._reserved > self._ledger.limit:
-            raise self._refusal(size)
+        if self.held + size > self._ledger.limit:
+            raise too_large("request, with its reply,", self.held + size, "--max-pending-bytes", self._ledger.limit)
+        if not self._ledger.make_room(size - self._reserved, self):
+            raise overloaded()
 
     def reserve(self, total: int) -> None:
         """Sets aside all that the request expects to hold, so that uploads cannot crowd out each other's replies."""
@@ -139,12 +170,16 @@ class Ticket:
         if total > ledger.limit:
             return  # It is only an estimate. `hold` will refuse the request if it really is too large.
         self._expected = total
-        more = total - self._held - self._reserved
+        more = total - self.held - self._reserved
         if more > 0:
-            if ledger.held + ledger.reserved + more > ledger.limit:
+            if not ledger.make_room(more, self):
                 raise overloaded()
             self._reserved += more
             ledger.reserved += more
+
+    def end_upload(self) -> None:
+        self.on_stall = None
+        self._ledger.stalled.discard(self)
 
     def run(self, steps: Steps[Any]) -> None:
         """Starts the request's work. It runs at once, as far as it can."""
@@ -194,7 +229,7 @@ class Ticket:
         if self not in ledger.tickets:
             return
         ledger.tickets.remove(self)
-        ledger.held -= self._held
+        ledger.held -= self.held
         metrics = ledger.metrics
         metrics.requests[self.model_name, outcome] += 1
         metrics.request_seconds[self.model_name].observe(monotonic() - self.first_byte)
@@ -206,6 +241,7 @@ class Ticket:
         if outcome == "ok":
             metrics.tokens[self.model_name] += self.tokens
             return
+        self.end_upload()
         steps, self._steps, self._on_done = self._steps, None, None
         if steps is not None:
             steps.close()
@@ -214,24 +250,25 @@ class Ticket:
         """Ends a request that is late. One that has stalled loses its reservation until it moves again."""
         if now > self.deadline:
             self.fail(too_late())
-        elif self._expected and now - self._reviewed >= _REVIEW_SECONDS:
-            progress = self._held - self._held_at_review
-            self._reviewed, self._held_at_review = now, self._held
-            if progress >= self._expected * _LEAST_PROGRESS:
+        elif (self._expected or self.on_stall) and now - self._reviewed >= _REVIEW_SECONDS:
+            progress = self.held - self._held_at_review
+            self._reviewed, self._held_at_review = now, self.held
+            if progress > max(self._expected, self.held) * _LEAST_PROGRESS:
+                self._moved = now
+                self._ledger.stalled.discard(self)
                 with suppress(RequestError):
                     self.reserve(self._expected)
-            else:
-                self._ledger.reserved -= self._reserved
-                self._reserved = 0
+                return
+            self._ledger.reserved -= self._reserved
+            self._reserved = 0
+            if self.on_stall:
+                self.on_stall()
+                if now - self._moved >= _PREEMPT_SECONDS:
+                    self._ledger.stalled.add(self)
 
     def _resume_after(self, future: "asyncio.Future[Any]") -> None:
         if not future.cancelled():
             self.resume()
-
-    def _refusal(self, size: int) -> RequestError:
-        if self._held + size > self._ledger.limit:
-            return too_large("request, with its reply,", self._held + size, "--max-pending-bytes", self._ledger.limit)
-        return overloaded()
 
 
 def new_request_id(given: bytes | None) -> bytes:

@@ -16,12 +16,15 @@ _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 
 def compression_of(head: Head) -> int | None:
     """zlib's name for the request's Content-Encoding, or None if its body is not compressed."""
-    given = head.headers.get(b"content-encoding")
+    return window_bits_of(head.headers.get(b"content-encoding"), "Content-Encoding")
+
+
+def window_bits_of(given: bytes | None, header: str) -> int | None:
     if not given or given.lower() == b"identity":
         return None
     if given.lower() not in _WINDOW_BITS:
         shown = quoted(given.decode("latin-1"))
-        raise RequestError("unsupported_encoding", f"Content-Encoding is {shown}; use gzip, deflate or none")
+        raise RequestError("unsupported_encoding", f"{header} is {shown}; use gzip, deflate or none")
     return _WINDOW_BITS[given.lower()]
 
 
@@ -38,6 +41,23 @@ def inflate(body: Body, window_bits: int, is_json: bool, settings: Settings, tic
         if number:
             yield PAUSE
     return memoryview(inflated)
+
+
+def inflate_start(start: Body, window_bits: int, size: int) -> bytes:
+    """At most the first `size` bytes of a body that may be cut off. A damaged one gives none."""
+    try:
+        return zlib.decompressobj(window_bits).decompress(start, size)
+    except zlib.error:
+        return b""
+
+
+def inflate_small(body: Body, window_bits: int, limit: int) -> bytes:
+    """For a body that the budget does not count."""
+    inflated = b""
+    for piece in _pieces(body, window_bits):
+        if len(inflated := inflated + piece) > limit:
+            raise too_large("inflated body", len(inflated), "this call", limit)
+    return inflated
 
 
 def _pieces(body: Body, window_bits: int) -> Iterator[bytes]:

@@ -35,7 +35,6 @@ class ReplySize(NamedTuple):
 
     number_bytes: int = 0  # Each number takes this much as text, or 0 if the output is sent as it is.
     other_bytes: int = 0
-    copies: int = 0  # The output is copied this many times on its way out.
 
 
 class NamedModel(NamedTuple):
@@ -95,8 +94,7 @@ class NamedModel(NamedTuple):
         service.check_reply_size(numbers * (reply.number_bytes or embeddings.dtype.itemsize) + reply.other_bytes)
         request.rows, request.lengths = yield from embeddings.unpack(request.lengths, ticket)
         copied_bytes = embeddings.copied_bytes(plan.result_width)
-        encoded_bytes = numbers * (reply.number_bytes + reply.copies * embeddings.dtype.itemsize)
-        ticket.hold(encoded_bytes + copied_bytes + 2 * reply.other_bytes)
+        ticket.hold(numbers * reply.number_bytes + copied_bytes + 2 * reply.other_bytes)
         if request.timeout:
             ticket.shorten(request.timeout)
         result = yield from service.run(ticket, plan, request.rows, request.lengths)

@@ -1,7 +1,8 @@
 """The query parameters of the inference routes."""
 
 from collections import Counter
-from typing import Annotated, Literal, Self, TypeVar
+from collections.abc import Sized
+from typing import Annotated, Literal, Self, TypeVar, cast
 from urllib.parse import parse_qsl
 
 from pydantic import (
@@ -29,18 +30,16 @@ SHORT_TEXT_BYTES = 512
 _PARSED_FACTOR = 16
 
 
-def _split(text: str) -> list[str]:
-    if text.count(",") >= MAX_ITEMS:
-        raise ValueError(f"it has more than {MAX_ITEMS} items")
-    return text.split(",")
-
-
 def _items(value: object) -> object:
-    return _split(value) if isinstance(value, str) else value
+    items = value.split(",", MAX_ITEMS) if isinstance(value, str) else value
+    if isinstance(items, Sized) and len(items) > MAX_ITEMS:
+        raise ValueError(f"it has more than {MAX_ITEMS} items")
+    return items
 
 
 def _pairs(value: object) -> object:
-    return (item.split(":", 2) for item in _split(value)) if isinstance(value, str) else value
+    items = _items(value)
+    return (item.split(":", 2) for item in cast(list[str], items)) if isinstance(value, str) else items
 
 
 def _once_each(edit: tuple[tuple[int, float], ...]) -> tuple[tuple[int, float], ...]:

@@ -1,6 +1,7 @@
 """ModelInfer: from a request's bytes to its reply's."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from ...core.service import Service
 from ...core.ticket import Steps, Ticket
 from ...engine import Array
 from ...errors import RequestError, too_large
+from .. import estimates
 from ..codecs import raw_bytes
+from ..compression import EXPECTED_RATIO
 from ..messages import Body
 from ..open_inference_envelope import MAX_FIELD_BYTES, Envelope, Input, validated_envelope
 from ..open_inference_models import TYPES, VERSION, NamedModel, Output, ReplySize, split_name
@@ -17,12 +20,13 @@ from ..options import hold_parsed
 from . import messages, wire
 from .messages import Message
 
+_MAX_MESSAGE_BYTES = (1 << 31) - 1
+
 
 class InferRequest:
     """One message, with its numbers set apart. Making it raises RequestError if the bytes are no such message."""
 
-    def __init__(self, data: bytes) -> None:
-        self._size = len(data)
+    def __init__(self, data: Body) -> None:
         self._raw: list[memoryview] = []
         self._typed: list[wire.Field] = []
         rest: list[Body] = []
@@ -36,22 +40,23 @@ class InferRequest:
         self._envelope_bytes = sum(map(len, rest))
         if self._envelope_bytes > MAX_FIELD_BYTES:
             raise too_large("message, without its numbers,", self._envelope_bytes, "the protocol", MAX_FIELD_BYTES)
+        self.tensor_bytes = len(data) - self._envelope_bytes
         self._message = messages.parse("InferRequest", b"".join(rest))
         self.id: str = self._message.id
         self.model_name, self._layer = split_name(self._message.model_name)
 
-    def answer(self, service: Service, ticket: Ticket, in_stream: bool) -> Steps[bytes]:
-        service.check_body_size(self._size - self._envelope_bytes, is_json=False)
-        ticket.hold(self._size)
+    def answer(self, service: Service, ticket: Ticket, in_stream: bool) -> Steps[list[Body]]:
+        """The ticket must hold the message's bytes. The reply is in parts, so that its rows are not copied."""
         hold_parsed(self._envelope_bytes, ticket)
         model = service.repository.get(self.model_name)
         named = NamedModel.of(model, self.model_name, self._layer, self._message.model_version or VERSION)
         envelope = self._envelope()
         values = self._values(envelope.inputs[0], ticket)
-        size = ReplySize(other_bytes=len(self.id), copies=2)  # grpcio takes one string of bytes, and copies that.
-        output = yield from named.infer(service, ticket, envelope, values, size)
+        output = yield from named.infer(service, ticket, envelope, values, ReplySize(other_bytes=len(self.id)))
         parts = _reply_parts(named, envelope, output, in_stream)
-        return (yield from ticket.compute(output.rows.nbytes, b"".join, parts))
+        if (size := sum(map(len, parts))) > _MAX_MESSAGE_BYTES:
+            raise too_large("reply", size, "the protocol", _MAX_MESSAGE_BYTES)
+        return parts
 
     def _without_contents(self, tensor: wire.Field) -> list[Body]:
         kept = []
@@ -95,6 +100,31 @@ class InferRequest:
             return np.ndarray(count, dtype, pieces[0])
         ticket.hold(size)
         return np.ndarray(count, dtype, b"".join(pieces))
+
+
+def peek(start: Body) -> Message:
+    """The fields that are whole in the start of a request. Encoders write the model, the id and the input first."""
+    found = []
+    with suppress(RequestError):
+        for field in wire.fields(memoryview(start)):
+            found.append(field.whole)
+    try:
+        return messages.parse("InferRequest", b"".join(found))
+    except RequestError:
+        return messages.parse("InferRequest", b"")
+
+
+def expected_bytes(service: Service, size: int, start: Body, is_compressed: bool) -> int:
+    """About how much memory a message will need, with its reply. Unless it names a layer, this assumes the first."""
+    if is_compressed:
+        return size + 3 * EXPECTED_RATIO * size  # Inflated rows may be out of alignment, and are then copied.
+    message = peek(start)
+    name, layer = split_name(message.model_name)
+    if (model := service.repository.models.get(name)) is None:
+        return 2 * size
+    spec = (model.layers.get(layer or "") or next(iter(model.layers.values()))).spec
+    item_size = TYPES.get(message.inputs[0].datatype if message.inputs else "", TYPES["FP32"]).itemsize
+    return estimates.for_binary(size, item_size, spec.d_in, estimates.binary_row(spec.d_out, item_size))
 
 
 def _parameters(message: Message) -> dict[str, Any]:

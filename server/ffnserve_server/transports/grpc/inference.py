@@ -1,175 +1,230 @@
 """ModelInfer and ModelStreamInfer. Each message is a request with a ticket of its own."""
 
 import asyncio
-from functools import partial
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
 
+from ...core.service import Service
+from ...core.ticket import Steps, Ticket
 from ...errors import RequestError
-from ...protocols.grpc.inference import InferRequest, stream_error
-from .arrivals import Arrivals
-from .call import Call
-from .uploads import Uploads
+from ...protocols.compression import inflate, inflate_start
+from ...protocols.grpc.inference import InferRequest, expected_bytes, peek, stream_error
+from ...protocols.messages import Body
+from ...protocols.open_inference_envelope import MAX_FIELD_BYTES
+from ..connections import BACK_OFF_SECONDS
+from ..upload import Upload
+from .call import LONGEST_DETAILS, OBJECT_BYTES, Call
+from .stream import Stream
 
 # A stream reads no further while this many of its requests wait for their replies to leave.
 _IN_FLIGHT = 64
-# grpcio does not tell how much of a reply has been taken, so a reader gets this long, and a second for each MiB.
-STALL_SECONDS = 30
-_CANCELLATION_SECONDS = 0.5
-_GATHERED_BYTES = 1 << 16  # A larger request gains little from sharing a batch.
+# This much of a message is enough to find its model and its id.
+_START_BYTES = 1 << 10
+# Rows come last in a message, so if its end is aligned they are too, and the engine reads them in place.
+_ALIGNMENT = 64
 
 
 class _Request:
-    """Making one admits it, or raises RequestError. Whoever made it must close it."""
+    """Making one admits or refuses it. Whoever made it must close it."""
 
-    def __init__(self, call: Call) -> None:
-        service, record = call.service, call.record(is_inference=True)
+    def __init__(self, call: Call, on_outcome: Callable[["_Request"], None], in_stream: bool) -> None:
+        self._service = service = call.service
+        self._on_outcome, self._in_stream = on_outcome, in_stream
+        self.outcome: list[Body] | RequestError | None = None
+        self._ticket: Ticket | None = None
+        self._upload: Upload | None = None
+        self._start = b""
         try:
-            call.check_key()
             service.check_ready()
         except RequestError as error:
-            raise service.refuse(call.request_id, "", error, record) from None
-        self._call, self.message_id = call, ""
-        self.outcome: asyncio.Future[bytes | RequestError] = asyncio.get_running_loop().create_future()
-        self._ticket = service.admit(call.request_id, "", self._settle)
-        self._ticket.record = record
-        if (seconds := call.context.time_remaining()) is not None:
-            self._ticket.shorten(seconds)
+            self.outcome = service.refuse(call.request_id, "", error, call.record())
+            return
+        self._ticket = ticket = service.admit(call.request_id, "", self._settle)
+        ticket.record = call.record()
+        ticket.shorten(call.deadline - ticket.started)
 
-    def start(self, data: bytes | None, in_stream: bool) -> None:
-        service, ticket = self._call.service, self._ticket
-        if self.outcome.done():
-            return  # Its deadline passed while it arrived, or its caller has gone.
+    def expect(self, size: int, compression: int | None) -> None:
+        self._size, self._compression = size, compression
+
+    def receive(self, piece: memoryview, is_last: bool) -> None:
+        """A request that has been refused drops all but its start."""
+        self._start += piece[: _START_BYTES - len(self._start)]
+        if self.outcome is not None or (ticket := self._ticket) is None:
+            return
         try:
-            if data is None:
-                raise RequestError("undecodable", "the call came without its message")
-            request = InferRequest(data)
+            if self._upload is None and len(piece) == self._size:
+                ticket.hold(len(piece))
+                message: Body = bytes(piece)
+            else:
+                upload = self._upload or self._begin_upload(ticket)
+                upload.append(piece)
+                if not is_last:
+                    return
+                message, self._upload = upload.finish(), None
         except Exception as error:
             return ticket.fail(error)
-        self.message_id = request.id
+        ticket.run(self._answer(ticket, message))
+
+    def message_id(self) -> str:
+        start = inflate_start(self._start, self._compression, _START_BYTES) if self._compression else self._start
+        return str(peek(start).id)
+
+    def close(self, outcome: str) -> None:
+        self._upload = self.outcome = None
+        if self._ticket:
+            self._ticket.close(outcome)
+
+    def _begin_upload(self, ticket: Ticket) -> Upload:
+        service, size = self._service, self._size
+        service.check_body_size(size if self._compression else size - MAX_FIELD_BYTES, is_json=False)
+        expected = expected_bytes(service, size, self._start, is_compressed=bool(self._compression))
+        self._upload = Upload(service, ticket, size, expected, is_rows=True, offset=-size % _ALIGNMENT)
+        return self._upload
+
+    def _answer(self, ticket: Ticket, message: Body) -> Steps[list[Body]]:
+        service = self._service
+        if self._compression:
+            service.check_body_size(len(message), is_json=False)
+            message = yield from inflate(message, self._compression, False, service.settings, ticket)
+        request = InferRequest(message)
         if request.model_name in service.repository.models:
             ticket.model_name = request.model_name
-        ticket.run(request.answer(service, ticket, in_stream))
+        if not self._compression:
+            service.check_body_size(request.tensor_bytes, is_json=False)
+        return (yield from request.answer(service, ticket, self._in_stream))
 
-    def close(self, delivered: bool) -> None:
-        expired = not delivered and self._call.context.time_remaining() == 0
-        self._ticket.close("ok" if delivered else "deadline" if expired else "disconnected")
-
-    def _settle(self, outcome: bytes | RequestError) -> None:
-        if not self.outcome.done():  # It is cancelled with the task that awaits it.
-            self.outcome.set_result(outcome)
-
-
-async def infer(call: Call, uploads: Uploads, arrivals: Arrivals) -> None:
-    try:
-        request = _Request(call)
-    except RequestError as error:
-        await call.refuse(error)
-    # A deadline must end the call even if its message never comes.
-    reading = asyncio.create_task(_read_into(request, call, uploads, arrivals))
-    delivered = False
-    try:
-        reply = await request.outcome
-        if isinstance(reply, RequestError):
-            await call.refuse(reply)
-        call.succeed()
-        await call.write(reply)
-        delivered = True
-    finally:
-        reading.cancel()
-        request.close(delivered)
+    def _settle(self, outcome: list[Body] | RequestError) -> None:
+        if isinstance(outcome, RequestError):
+            # The budget no longer counts this request, and the original's context could keep its message alive.
+            outcome = RequestError(outcome.code, str(outcome)[:LONGEST_DETAILS])
+        self._upload, self.outcome = None, outcome
+        self._on_outcome(self)
 
 
-async def _read_into(request: _Request, call: Call, uploads: Uploads, arrivals: Arrivals) -> None:
-    number = arrivals.begin()
-    if (data := await uploads.read(call)) is None:
-        # When a caller has gone, grpcio first says that it has no more to send, and only then cancels the call.
-        await asyncio.sleep(_CANCELLATION_SECONDS)
-    if data is not None and len(data) <= _GATHERED_BYTES:
-        arrivals.add(number, partial(request.start, data, in_stream=False))
-    else:
-        request.start(data, in_stream=False)
+class _InferenceCall(Call):
+    is_inference = True
+
+    def __init__(self, service: Service, stream: Stream, headers: dict[bytes, bytes], peer: str) -> None:
+        super().__init__(service, stream, headers, peer)
+        self.requests = deque[_Request]()  # The first one's reply is the next to leave, and the last may be arriving.
+
+    def open(self, authorization: bytes) -> None:
+        try:
+            self.service.check_key(authorization)
+        except RequestError as error:
+            raise self.service.refuse(self.request_id, "", error, self.record()) from None
+
+    def close(self) -> None:
+        is_late = self.outcome == "disconnected" and monotonic() >= self.deadline
+        while self.requests:
+            self.requests.pop().close("deadline" if is_late else self.outcome)
+
+    @abstractmethod
+    def _deliver(self) -> None:
+        """Sends whatever is due."""
+
+    def _on_outcome(self, request: _Request) -> None:
+        is_overloaded = isinstance(request.outcome, RequestError) and request.outcome.code == "overloaded"
+        if is_overloaded and self.missing and self.service.ledger.should_delay_refusal():
+            self.is_backing_off = True
+            asyncio.get_running_loop().call_later(BACK_OFF_SECONDS, self._end_back_off)
+        else:
+            self._deliver()
+
+    def _end_back_off(self) -> None:
+        self.is_backing_off = False
+        if self.stream.handler:
+            self._deliver()
+            self.receive(memoryview(b""))
 
 
-class Stream:
+class Infer(_InferenceCall):
+    """It is admitted before its message comes, so that its deadline holds even if that never does."""
+
+    def open(self, authorization: bytes) -> None:
+        super().open(authorization)
+        self.requests.append(_Request(self, self._on_outcome, in_stream=False))
+        self._deliver()
+
+    def begin_message(self, size: int, compression: int | None) -> None:
+        self.requests[0].expect(size, compression)
+
+    def continue_message(self, piece: memoryview) -> None:
+        self.requests[0].receive(piece, is_last=not self.missing)
+
+    def sent(self) -> None:
+        self.succeed()
+
+    def _deliver(self) -> None:
+        if isinstance(outcome := self.requests[0].outcome, RequestError):
+            self.refuse(RequestError(outcome.code, str(outcome)))
+        elif outcome:
+            self.send(outcome)
+
+
+class StreamInfer(_InferenceCall):
     """Requests run side by side, and so can share a batch. Their replies leave in the order in which they came."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._room = asyncio.Semaphore(_IN_FLIGHT)
-        # Each entry is a request, or the reply to one that was not admitted. None ends the stream.
-        self._waiting = asyncio.Queue[_Request | bytes | None]()
-        self._reading: asyncio.Task[None] | None = None
-        self._ending: RequestError | None = None  # This says why the server ended it.
+    def __init__(self, service: Service, stream: Stream, headers: dict[bytes, bytes], peer: str) -> None:
+        super().__init__(service, stream, headers, peer)
+        self._backlog = bytearray()  # This came while the stream was full. Its window bounds it.
+        self._stopping = self._will_resume = False
 
-    async def serve(self) -> None:
-        call = self._call
-        try:
-            call.check_key()
-        except RequestError as error:
-            await call.refuse(call.service.refuse(call.request_id, "", error, call.record(is_inference=True)))
-        self._reading = reading = asyncio.create_task(self._read_all())
-        reading.add_done_callback(lambda _: self._waiting.put_nowait(None))
-        try:
-            while (request := await self._waiting.get()) is not None:
-                await (self._write(request) if isinstance(request, bytes) else self._deliver(request))
-                self._room.release()
-                del request  # An idle stream would otherwise keep its last reply.
-        finally:
-            reading.cancel()
-            self._drop_waiting()
-        if self._ending:
-            await call.refuse(self._ending)
-        reading.result()
-        call.succeed()
+    def begin_message(self, size: int, compression: int | None) -> None:
+        self.requests.append(_Request(self, self._on_outcome, in_stream=True))
+        self.requests[-1].expect(size, compression)
+
+    def continue_message(self, piece: memoryview) -> None:
+        self.requests[-1].receive(piece, is_last=not self.missing)
+        if not self.missing:
+            self.wants_message = self._has_room()
+            self._deliver()
+
+    def keep(self, data: memoryview) -> None:
+        self._backlog += data
+
+    def is_reading(self) -> bool:
+        return self.is_within_message()
+
+    def receive_end(self) -> None:
+        super().receive_end()
+        self._deliver()
+
+    def sent(self) -> None:
+        self.requests.popleft().close("ok")
+        if not self.wants_message and not self._will_resume:
+            self._will_resume = True
+            asyncio.get_running_loop().call_soon(self._resume)
+        self._deliver()
 
     def stop(self) -> None:
-        """Reads no more, and ends once the replies that are due have left."""
-        if self._reading and self._reading.cancel():
-            self._ending = RequestError("draining", "the server is draining; open the stream again")
+        """Takes no more requests, and ends once the replies that are due have left."""
+        self._stopping, self.wants_message = True, False
+        self._deliver()
 
-    def _give_up(self) -> None:
-        """Only the reply that grpcio has already stays in memory, and in the budget."""
-        self.stop()
-        self._drop_waiting()
-        self._ending = RequestError("deadline", f"a reply was not read for {STALL_SECONDS} s, so the rest were dropped")
-        self._waiting.put_nowait(None)
+    def buffered_bytes(self) -> int:
+        return super().buffered_bytes() + len(self._backlog) + OBJECT_BYTES * len(self.requests)
 
-    def _drop_waiting(self) -> None:
-        while not self._waiting.empty():
-            if isinstance(unanswered := self._waiting.get_nowait(), _Request):
-                unanswered.close(delivered=False)
+    def _has_room(self) -> bool:
+        return len(self.requests) < _IN_FLIGHT and not self._stopping
 
-    async def _write(self, reply: bytes) -> None:
-        timer = asyncio.get_running_loop().call_later(STALL_SECONDS + (len(reply) >> 20), self._give_up)
-        try:
-            await self._call.write(reply)
-        finally:
-            timer.cancel()
+    def _resume(self) -> None:
+        self._will_resume = False
+        if self.stream.handler and not self.missing and self._has_room():
+            backlog, self._backlog, self.wants_message = self._backlog, bytearray(), True
+            self.receive(memoryview(backlog))
+            if self.stream.peer_ended:
+                self.receive_end()
 
-    async def _read_all(self) -> None:
-        while await self._room.acquire() and (data := await self._call.read()) is not None:
-            self._waiting.put_nowait(self._start(data))
-            del data
-
-    def _start(self, data: bytes) -> _Request | bytes:
-        try:
-            request = _Request(self._call)
-        except RequestError as error:
-            return stream_error(error, _id_of(data))
-        request.start(data, in_stream=True)
-        return request
-
-    async def _deliver(self, request: _Request) -> None:
-        delivered = False
-        try:
-            reply = await request.outcome
-            await self._write(reply if isinstance(reply, bytes) else stream_error(reply, request.message_id))
-            delivered = True
-        finally:
-            request.close(delivered)
-
-
-def _id_of(data: bytes) -> str:
-    try:
-        return InferRequest(data).id
-    except RequestError:
-        return ""
+    def _deliver(self) -> None:
+        if self.stream.unsent or not self.stream.handler:
+            return
+        if not self.requests:
+            if self._stopping:
+                self.refuse(RequestError("draining", "the server is draining; open the stream again"))
+            elif self.stream.peer_ended and not self._backlog:
+                self.succeed()
+        elif (outcome := self.requests[0].outcome) is not None and not (self.missing and len(self.requests) == 1):
+            self.send(outcome if isinstance(outcome, list) else [stream_error(outcome, self.requests[0].message_id())])

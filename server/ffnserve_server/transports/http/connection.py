@@ -14,24 +14,20 @@ import httptools
 from ...errors import RequestError, overloaded, quoted
 from ...protocols.messages import Reply
 from ...protocols.status import error_reply
-from .exchange import Exchange, InferenceExchange, request_id
+from ..connections import BACK_OFF_SECONDS, IDLE_SECONDS, STALL_SECONDS, BufferLimit, unsent_bytes
+from .exchange import Exchange, InferenceExchange, OtherExchange, request_id
 from .gateway import Gateway, Peer
 from .parser import Message, RequestParser
 from .shared_memory import SharedMemory
 from .writer import Writer
 
-# This is longer than the 60 s of common load balancers, so that they close an idle connection first.
-IDLE_SECONDS = 75
-STALL_SECONDS = 30
 MAX_HEAD_BYTES = 1 << 20
 # Any connection may have a head of this size, which has room for the longest URL. Only a few may have a larger one.
 _USUAL_HEAD_BYTES, _MAX_LARGE_HEADS = 80 << 10, 16
-# When the server is full, a refused body waits this long before it is read and dropped. Callers that retried at once
-# would otherwise keep the loop busy with dropping bytes, and starve the requests that were admitted.
-_BACK_OFF_SECONDS = 0.5
 _READ_BYTES, _DROP_BYTES = 1 << 16, 1 << 19
 # The parser cannot be stopped between two requests, so it gets this much at a time unless a body's length is known.
 _FEED_BYTES = 1 << 12
+_MESSAGE_BYTES = 512  # About what the objects of one parsed request take.
 
 
 @dataclass
@@ -44,6 +40,7 @@ class Shared:
     read_buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(_READ_BYTES)))
     drop_buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(_DROP_BYTES)))
     large_heads: set["Connection"] = field(default_factory=set)
+    buffers: BufferLimit = field(default_factory=BufferLimit)
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -64,6 +61,7 @@ class Connection(asyncio.BufferedProtocol):
         self._missing = 0  # This much of a body of known length is still to come. It is read without the parser.
         self._in_place = False  # The read in progress goes straight into the exchange's memory.
         self._paused = self._stopping = self._finished = False
+        self._delayed: Reply | None = None  # This refusal waits for the end of a back-off.
         # `review` compares these with what it saw last.
         self._reads = self._answers = 0
         self._may_have_unsent = False
@@ -84,6 +82,7 @@ class Connection(asyncio.BufferedProtocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._connections.discard(self)
         self._shared.large_heads.discard(self)
+        self._shared.buffers.note(self, 0)
         self._give_up()
         self._parser.close()
         if self._peer.memory:
@@ -116,7 +115,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._writer.blocked = False
-        if self._replied and not self._delivered and not self._finished and self._writer.flush():
+        if self._replied and not (self._delivered or self._finished or self._delayed) and self._writer.flush():
             self._after_delivery()
 
     def shutdown(self) -> None:
@@ -131,7 +130,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def review(self, now: float, timeout: float) -> None:
         """Drops a peer that sends no request, stops sending its body, or does not take its reply."""
-        unsent = self._writer.unsent_bytes() if self._may_have_unsent else 0
+        unsent = unsent_bytes(self._transport) if self._may_have_unsent else 0
         self._may_have_unsent = bool(unsent)
         in_hand = self._is_answering()
         if (self._answers, in_hand) != self._phase:
@@ -151,6 +150,19 @@ class Connection(asyncio.BufferedProtocol):
             overdue = self._finished or now - self._phase_began > IDLE_SECONDS
         if overdue:
             self.abort()
+        else:
+            self._shared.buffers.note(self, self._buffered_bytes())
+
+    def _buffered_bytes(self) -> int:
+        size = len(self._unparsed) + self._parser.fed_bytes
+        for message in self._messages:
+            size += _MESSAGE_BYTES + len(message.url) + len(message.ending or b"")
+            size += sum(map(len, message.headers.values()))
+        if isinstance(self._exchange, OtherExchange):
+            return size + self._exchange.buffered_bytes
+        if self._exchange:
+            return size - len(self._messages[0].url)  # Its ticket holds the URL and the reply.
+        return size + self._transport.get_write_buffer_size()
 
     def _continue_reading(self, size: int) -> None:
         """These bytes are not the start of a request on an idle connection."""
@@ -275,15 +287,30 @@ class Connection(asyncio.BufferedProtocol):
         message = self._messages[0]
         if self._stopping or (message.ending is None and _awaits_permission(message)):
             message.keep_alive = False  # A caller that was not told to continue may or may not send its body.
-        if message.ending is None and isinstance(outcome, RequestError) and outcome.code == "overloaded":
-            self._transport.pause_reading()
-            asyncio.get_running_loop().call_later(_BACK_OFF_SECONDS, self._resume_dropping)
+        if message.ending is None and isinstance(outcome, RequestError) and self._refuse_upload(outcome):
+            return
         self._replied = self._may_have_unsent = True
         reply = outcome if isinstance(outcome, Reply) else error_reply(outcome)
         if self._writer.send(reply, self._request_id, message.keep_alive, message.method != b"HEAD"):
             self._after_delivery()
 
-    def _resume_dropping(self) -> None:
+    def _refuse_upload(self, error: RequestError) -> bool:
+        """Frees what has come of it. Gives whether its reply is delayed."""
+        if isinstance(self._exchange, InferenceExchange):
+            self._exchange.close(delivered=False)
+            self._exchange = None
+        if error.code == "overloaded":
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_later(BACK_OFF_SECONDS, self._end_back_off)
+            # A body of a few megabytes fits the system's buffers, so not reading it does not slow its caller.
+            if self._gateway.service.ledger.should_delay_refusal():
+                self._replied, self._delayed = True, error_reply(error)
+        return self._delayed is not None
+
+    def _end_back_off(self) -> None:
+        delayed, self._delayed = self._delayed, None
+        if delayed and not self._finished:
+            self._send(delayed)
         if not self._finished and not self._paused:
             self._transport.resume_reading()
 
@@ -334,7 +361,7 @@ class Connection(asyncio.BufferedProtocol):
         self._give_up()
         # Closing TLS has a time limit of its own, so a slow reader's connection is left for `review` to close.
         if not (self._may_have_unsent and self._transport.get_extra_info("sslcontext")) or (
-            self._writer.unsent_bytes() <= _READ_BYTES
+            unsent_bytes(self._transport) <= _READ_BYTES
         ):
             self._transport.close()
 

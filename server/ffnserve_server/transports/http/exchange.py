@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-import numpy as np
-
 from ...core.service import Service
 from ...core.ticket import Ticket, explain, new_request_id
 from ...errors import RequestError
 from ...protocols.messages import Body, Call, Head, Reply
 from ...protocols.status import outcome_of
+from ..upload import Upload
 
 # It is called at most once, perhaps before the body has come, and never after the exchange is closed.
 Send = Callable[[Reply | RequestError], None]
@@ -50,14 +49,14 @@ class Exchange(Protocol):
 class InferenceExchange:
     """It gathers the body within the limits, and has the ticket run the route's call on it."""
 
-    __slots__ = ("_buffer", "_call", "_declared", "_sample", "_service", "_size", "ticket")
+    __slots__ = ("_call", "_declared", "_sample", "_service", "_upload", "ticket")
 
     def __init__(self, service: Service, call: Call, ticket: Ticket) -> None:
         self._service, self._call, self.ticket = service, call, ticket
-        self._buffer: memoryview | bytearray | None = None
+        self._upload: Upload | None = None
 
     def expect(self, declared: int) -> None:
-        self._declared, self._size = declared, 0
+        self._declared = declared
         try:
             self._service.check_body_size(declared, self._call.is_json)
             self.ticket.check_room(declared)
@@ -71,49 +70,43 @@ class InferenceExchange:
             self.ticket.fail(error)
 
     def room(self) -> memoryview | None:
-        return self._buffer[self._size :] if isinstance(self._buffer, memoryview) else None
+        return self._upload.room() if self._upload else None
 
     def filled(self, size: int) -> None:
+        assert self._upload
         try:
-            self.ticket.hold(size)
-            self._size += size
+            self._upload.filled(size)
         except RequestError as error:
             self.ticket.fail(error)
 
     def finish(self, chunk: Body) -> None:
         try:
-            if self._buffer is None:  # The usual request comes whole, and needs no copy.
+            if self._upload is None:  # The usual request comes whole, and needs no copy.
                 self._service.check_body_size(len(chunk), self._call.is_json)
                 self.ticket.hold(len(chunk))
                 body = chunk
             else:
                 self._append(chunk)
-                body, self._buffer = memoryview(self._buffer)[: self._size], None
+                body, self._upload = self._upload.finish(), None
         except Exception as error:
             return self.ticket.fail(error)
         self.ticket.run(self._call.answer(self.ticket, body))
 
     def close(self, delivered: bool) -> None:
-        self._buffer = None
+        self._upload = None
         self.ticket.close("ok" if delivered else "disconnected")
 
     def _append(self, chunk: Body) -> None:
-        """Bytes are charged as they arrive, so an upload that stalls holds only what it has sent."""
-        end = self._size + len(chunk)
-        if self._buffer is None:
+        service, call = self._service, self._call
+        if self._upload is None:
             self._sample = bytes(chunk[:_SAMPLE_BYTES])
-            self._buffer = self._reserve_whole_body() if self._declared else bytearray()
+            expected = call.expected_bytes(self._declared, self._sample)
+            self._upload = Upload(service, self.ticket, self._declared, expected, is_rows=not call.is_json)
         if not self._declared:
-            self._service.check_body_size(end, self._call.is_json)
-            self.ticket.reserve(self._call.expected_bytes(end, self._sample))
-        self.ticket.hold(len(chunk))
-        self._buffer[self._size : end] = chunk
-        self._size = end
-
-    def _reserve_whole_body(self) -> memoryview:
-        self.ticket.reserve(self._call.expected_bytes(self._declared, self._sample))
-        # The system supplies these pages only as they are written.
-        return np.empty(self._declared, np.uint8).data if self._call.is_json else self._service.buffer(self._declared)
+            end = self._upload.size + len(chunk)
+            service.check_body_size(end, call.is_json)
+            self.ticket.reserve(call.expected_bytes(end, self._sample))
+        self._upload.append(chunk)
 
 
 class OtherExchange:
@@ -126,6 +119,7 @@ class OtherExchange:
         self._respond, self._head, self._id, self._send = respond, head, request_id, send
         self._on_close, self._outcome = on_close, "disconnected"
         self._body = b""
+        self.buffered_bytes = _OTHER_BODY_BYTES  # This is about what it keeps, with its reply once it has one.
         self._task: asyncio.Task[None] | None = None
 
     def expect(self, declared: int) -> None:
@@ -159,4 +153,6 @@ class OtherExchange:
         except Exception as error:
             reply = explain(self._id, error)
         self._outcome = outcome_of(reply)
+        if isinstance(reply, Reply):
+            self.buffered_bytes += sum(map(len, reply.chunks))
         self._send(reply)

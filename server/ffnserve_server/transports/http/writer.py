@@ -1,12 +1,7 @@
 """Writes replies to a socket, no faster than the peer takes them."""
 
 import asyncio
-import fcntl
-import socket
-import sys
-import termios
 from collections.abc import Iterator
-from contextlib import suppress
 from http import HTTPStatus
 
 from ...protocols.messages import Body, Reply
@@ -16,7 +11,6 @@ _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode
 _JOINED_BYTES = 1 << 15
 # One write takes at most this. TLS encrypts a whole write at once, and keeps the copy until it is sent.
 _WRITE_BYTES = 1 << 20
-_SO_NWRITE = 0x1024  # This is macOS's option for the bytes in a socket's send queue.
 
 
 class Writer:
@@ -54,17 +48,6 @@ class Writer:
 
     def discard(self) -> None:
         self._writes = None
-
-    def unsent_bytes(self) -> int:
-        """What the peer has not acknowledged. The system's queue counts: a slow reader takes minutes to empty it."""
-        queued = 0
-        with suppress(OSError, ValueError, AttributeError):  # The socket has been closed.
-            peer = self._transport.get_extra_info("socket")
-            if sys.platform == "darwin":
-                queued = peer.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
-            else:
-                queued = int.from_bytes(fcntl.ioctl(peer.fileno(), termios.TIOCOUTQ, bytes(4)), sys.byteorder)
-        return queued + self._transport.get_write_buffer_size()
 
 
 def _in_writes(chunks: list[Body]) -> Iterator[list[Body]]:
