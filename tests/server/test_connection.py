@@ -252,7 +252,7 @@ def test_a_slow_but_steady_reader_gets_its_whole_reply(repository, modules, monk
 
 
 @pytest.mark.parametrize("tls", [False, True])
-def test_a_crowd_of_new_callers_is_accepted_together_and_not_one_for_each_pass(repository, tmp_path, tls):
+def test_a_crowd_of_new_callers_is_accepted_together_and_not_one_for_each_pass(repository, tmp_path, caplog, tls):
     authority, context = trustme.CA(), ssl.create_default_context()
     authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
     authority.configure_trust(context)
@@ -275,3 +275,4 @@ def test_a_crowd_of_new_callers_is_accepted_together_and_not_one_for_each_pass(r
             caller = stack.enter_context(context.wrap_socket(caller, server_hostname="localhost")) if tls else caller
             caller.sendall(request(rows(1, 8).tobytes()))
             assert only_reply(caller).status == 200
+    assert not caplog.records

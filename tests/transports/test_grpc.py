@@ -251,7 +251,7 @@ def test_the_health_service_follows_loading_and_draining_and_asks_for_no_key(rep
         outbox.put(None)
 
 
-def test_the_certificate_is_for_grpc_too(repository, tmp_path):
+def test_the_certificate_is_for_grpc_too(repository, tmp_path, caplog):
     authority = trustme.CA()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
     authority.cert_pem.write_to_path(tmp_path / "authority.pem")
@@ -259,7 +259,8 @@ def test_the_certificate_is_for_grpc_too(repository, tmp_path):
         with triton.InferenceServerClient(
             server.grpc, ssl=True, root_certificates=tmp_path / "authority.pem"
         ) as client:
-            assert client.infer("block", inputs(rows(2, 8))).as_numpy("output").shape == (2, 8)
+            assert client.infer("block", inputs(rows(200_000, 8))).as_numpy("output").shape == (200_000, 8)
+        assert not caplog.records
         with stub_for(server.grpc) as plain:
             assert refusal(plain.ServerLive, service_pb2.ServerLiveRequest())[0] == StatusCode.UNAVAILABLE
 

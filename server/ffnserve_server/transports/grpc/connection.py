@@ -64,6 +64,7 @@ class Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._sender = Sender(self._transport)
+        self._transport.set_write_buffer_limits(high=1, low=0)  # With TLS, this may call `pause_writing` at once.
         self._streams = self._sender.streams
         self._peer = (transport.get_extra_info("peername") or [""])[0]
         self._shared.connections.add(self)

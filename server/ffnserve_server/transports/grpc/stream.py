@@ -83,7 +83,6 @@ class Sender:
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport
-        transport.set_write_buffer_limits(high=1, low=0)
         self.streams: dict[int, Stream] = {}
         self.ready: dict[Stream, None] = {}  # These have something to send, and take their turns in this order.
         self.window = self.initial_window = DEFAULT_WINDOW

@@ -72,6 +72,8 @@ class Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._writer = Writer(self._transport)
+        # The transport then reports any byte that the system has not taken, so a reply stays on the budget until then.
+        self._transport.set_write_buffer_limits(high=1, low=0)  # With TLS, this may call `pause_writing` at once.
         if self._shared.is_same_host:
             self._peer = Peer("unix", memory=SharedMemory(self._gateway.service, transport))
         else:

@@ -16,8 +16,6 @@ _WRITE_BYTES = 1 << 20
 class Writer:
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport
-        # The transport then reports any byte that the system has not taken, so a reply stays on the budget until then.
-        transport.set_write_buffer_limits(high=1, low=0)
         self.blocked = False  # The connection sets this when the transport says so.
         self._writes: Iterator[list[Body]] | None = None
 
