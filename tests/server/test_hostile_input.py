@@ -1,6 +1,9 @@
 """No input, on any route, is our fault: none gets a 500, and none leaves a traceback in the log."""
 
 import logging
+import subprocess
+import sys
+from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
@@ -103,3 +106,22 @@ def test_no_request_to_any_route_is_our_fault(server, method, route, names, quer
         headers |= {"Content-Type": media_type, "Content-Length": len(body)}
         connection.sendall(head(path, headers, method) + body)
         assert read_reply(stream, has_body=method != "HEAD").status != 500
+
+
+@pytest.mark.parametrize("index", [-1, -32, -(10**30), 32, 10**30])
+def test_a_neuron_outside_the_layer_is_not_found(server, index):
+    server.get(f"/v1/models/block/layers/0/neurons/{index}").refused(404, "unknown_neuron", "0 to 31")
+
+
+def test_schemathesis_finds_no_fault_on_any_route(server, tmp_path):
+    """Real names let its requests reach the code behind each route, and its coverage phase tries every boundary."""
+    names = '[parameters]\n"path.model" = "block"\n"path.layer" = "0"\n"path.version" = "1"\n"query.timeout" = 60\n'
+    # Left alone, it prefers positive numbers in a path.
+    edges = '"path.index" = {dictionary = "edges"}\n[dictionaries.edges]\nvalues = [-1, 0, 31, 32, 4294967296]\n'
+    (tmp_path / "schemathesis.toml").write_text(names + edges)
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    options = ["--checks", checks, "--max-examples", "10", "--seed", "0", "--phases", "examples,coverage,fuzzing"]
+    tool = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", *options]
+    done = subprocess.run(tool, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert f"Tested: {sum(map(len, server.get('/openapi.json').json()['paths'].values()))}" in done.stdout
