@@ -13,7 +13,7 @@ spec:
     enableServiceLinks: false
     containers:
       - name: kserve-container
-        image: ffnserve:0.1.0
+        image: ffnserve:0.2.0
         args: [/mnt/models, --device, cuda, --port, "8080"]
         env:
           - {name: PROTOCOL, value: v2}

@@ -13,7 +13,7 @@ _MODULES = {
         "prometheus_client",
     ),
     "export": ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub"),
-    "grpc": ("grpc",),
+    "grpc": ("hpack", "google.protobuf"),
     "otlp": ("opentelemetry.sdk", "opentelemetry.exporter.otlp.proto.http"),
     "parquet": ("pyarrow",),
     "ray": ("ray", "aiohttp_cors"),

@@ -20,7 +20,7 @@ spec:
       securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: ffnserve
-          image: ffnserve:0.1.0
+          image: ffnserve:0.2.0
           env:
             - {name: FFNSERVE_SOURCES, value: /models}
             - {name: FFNSERVE_DEVICE, value: cuda}

@@ -73,8 +73,8 @@ class ServedName:
         samples = [sample for family in families for sample in family.samples]
         workers = sum(sample.name == "ffnserve_pending_limit_bytes" for sample in samples)
         loaded = {
-            (sample.labels["fingerprint"], sample.labels.get("manifest_digest", manifest.digest)): sample.value
+            sample.labels.get("manifest_digest"): sample.value
             for sample in samples
             if sample.name == "ffnserve_model_loaded" and sample.labels["model"] == self._name
         }
-        return loaded in ({}, {(manifest.fingerprint, manifest.digest): workers})
+        return loaded in ({}, {manifest.digest: workers})

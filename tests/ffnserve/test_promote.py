@@ -163,6 +163,17 @@ def test_it_waits_for_a_shard_that_is_behind(folder, before):
             promotion.promote(with_layers(folder, "after", "02"), "name", proxy, 0.7)
 
 
+def test_it_waits_for_a_worker_that_is_behind(folder):
+    (folder / "name").symlink_to(with_layers(folder, "after", "01"))
+    (folder / "behind").mkdir()
+    (folder / "behind/name").symlink_to(with_layers(folder, "before", "0"))
+    with hosted(folder / "name", watch=True) as first, hosted(folder / "behind") as second:
+        transport = HttpTransport(first.url, None, 30)
+        transport.metrics = HttpTransport(second.url, None, 30).metrics
+        with pytest.raises(LoadError, match="does not serve it"):
+            promotion.promote(folder / "after", "name", transport, 0.1)
+
+
 def test_waiting_for_a_server_of_another_repository_ends_and_says_why(folder, repository, promote):
     with hosted(repository / "block", watch=True) as server, pytest.raises(SystemExit, match="serves this repository"):
         promote(folder / "v2", "--as", "block", "--url", server.url, "--timeout", 0.3)

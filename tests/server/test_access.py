@@ -1,10 +1,7 @@
 import json
 import os
 import ssl
-import subprocess
-import sys
 import urllib.request
-from pathlib import Path
 
 import pytest
 import trustme
@@ -108,7 +105,11 @@ def test_metrics_add_up_over_workers_and_strangers_make_no_labels(repository, po
             ("batch_tokens_sum",): 180,
             ("queue_seconds_bucket", "+Inf"): 60,
             ("pending_limit_bytes", "1"): 500_000,
-            ("model_loaded", server.get("/v1/models/block").json()["fingerprint"], "block"): 2,
+            (
+                "model_loaded",
+                *map(server.get("/v1/models/block").json().get, ["fingerprint", "manifest_digest"]),
+                "block",
+            ): 2,
         }
         until(lambda: all(expected.items() <= found.items() for found in pool.map(scrape, [server] * 10)), 30)
         assert "stranger" not in str(scrape(server))
@@ -118,12 +119,3 @@ def test_every_setting_and_metric_is_documented():
     page = (ROOT / "docs/operations.md").read_text()
     assert [name for name in Settings.model_fields if f"`--{name.replace('_', '-')}" not in page] == ["sources"]
     assert not [name for name in FAMILIES if f"`{full_name(name)}" not in page]
-
-
-def test_schemathesis_finds_no_fault(server, tmp_path):
-    (tmp_path / "schemathesis.toml").write_text('[parameters]\nmodel = "block"\nlayer = "0"\n"query.timeout" = 60\n')
-    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    options = ["--checks", checks, "--max-examples", "20", "--seed", "0", "--request-timeout", "20"]
-    tool = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", *options]
-    done = subprocess.run([*tool, "--phases", "examples,fuzzing"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout

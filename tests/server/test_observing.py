@@ -146,4 +146,4 @@ def test_while_they_are_off_nothing_is_logged_or_imported_for_them(repository):
     ) as server:
         server.transform("block", rows(1, 8))
     log = "".join(server.log)
-    assert "fastapi" in log and not re.search(r"\| +(opentelemetry\.sdk|grpc)\b|INFO request", log)
+    assert "fastapi" in log and not re.search(r"\| +(opentelemetry\.sdk|hpack)\b|INFO request", log)

@@ -178,7 +178,8 @@ class Service:
         if self.device:
             yield "device_busy_seconds", "_total", worker | {"device": self.device.name}, self.metrics.busy_seconds
             for name, model in self.repository.models.items():
-                yield "model_loaded", "", {"model": name, "fingerprint": model.manifest.fingerprint}, 1
+                version = {"fingerprint": model.manifest.fingerprint, "manifest_digest": model.manifest.digest}
+                yield "model_loaded", "", {"model": name} | version, 1
             for name in self.repository.failures:
                 yield "model_failed", "", {"model": name}, 1
 

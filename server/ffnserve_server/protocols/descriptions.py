@@ -130,7 +130,8 @@ class Neuron(BaseModel):
     def of(cls, name: str, model: Model, layer: str | None, index: int) -> Self:
         """It may read files, so it must not be called on the event loop."""
         loaded = model.hidden_layer(name, layer)
-        if not 0 <= index < (count := loaded.spec.d_hidden or 0):
+        count = loaded.spec.d_hidden or 0
+        if not 0 <= index < count:
             raise RequestError("unknown_neuron", f"there is no neuron {quoted(index)}; this layer has 0 to {count - 1}")
         return cls(**model.exhibits.neuron(loaded, index))
 

@@ -21,7 +21,7 @@ class Sockets(NamedTuple):
     http: socket.socket
     metrics: socket.socket | None
     unix: socket.socket | None
-    grpc_address: str | None  # grpcio cannot take over a socket, so each worker binds this address for itself.
+    grpc_address: str | None  # Each worker binds this for itself, so that the system spreads connections.
 
 
 @contextmanager
