@@ -13,9 +13,9 @@ from statistics import median
 
 from harness import HERE, rows, table
 
+from ffnserve_ir.folder.manifest import read_manifest
+from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_server.engine import LoadedLayer, open_device
-from ffnserve_server.format.manifest import read_manifest
-from ffnserve_server.format.weight_formats import FORMATS
 
 sys.path.append(str(HERE.parent))
 from tests.cuda import stand_in

@@ -18,10 +18,10 @@ from ffnserve_export import export
 from ffnserve_models import Block, FeedForward
 from ffnserve_server.core.model import Model
 from ffnserve_server.engine import open_device
-from ffnserve_server.engine.kernels import memory
-from ffnserve_server.engine.kernels.compiler import compiler_for
-from ffnserve_server.engine.kernels.target import Target
-from ffnserve_server.engine.kernels.values import ADDRESS, F32, I64
+from ffnserve_server.engine.kernels.codegen import memory
+from ffnserve_server.engine.kernels.codegen.compiler import compiler_for
+from ffnserve_server.engine.kernels.codegen.target import Target
+from ffnserve_server.engine.kernels.codegen.values import ADDRESS, F32, I64
 
 SHAPES = {"smollm2": (576, 1536), "large": (2048, 8192)}
 # Each entrant cycles through copies of the layer that hold this many weights in all, so that none stays in a cache.

@@ -18,10 +18,10 @@ import torch
 from harness import RAW, ffnserve, row_errors, rows, table
 
 from ffnserve_export import export
+from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import GMLP, FeedForward
 from ffnserve_server.core.model import Model
 from ffnserve_server.engine import open_device
-from ffnserve_server.format.weight_formats import FORMATS
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ffnserve import Client, load_offloaded
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_models.files import Files
-from ffnserve_server.format.weight_formats import FORMATS
+from ffnserve_ir.weight_formats import FORMATS
+from ffnserve_models.readers.sources.files import Files
 
 SOURCE, WINDOW = "HuggingFaceTB/SmolLM2-135M-Instruct", 512
 

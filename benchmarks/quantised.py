@@ -12,10 +12,11 @@ from harness import rows, table
 
 from ffnserve_export import export
 from ffnserve_models import FeedForward
-from ffnserve_models.matrices import Quantised, filled
+from ffnserve_models.blocks.matrices import Quantised
+from ffnserve_models.readers.filling import filled
 from ffnserve_server.core.model import Model
 from ffnserve_server.engine import open_device
-from ffnserve_server.engine.kernels.target import Target
+from ffnserve_server.engine.kernels.codegen.target import Target
 
 # Each kind has the group and the type of scale with which it is usually published.
 KINDS = {

@@ -23,7 +23,7 @@ from transformers import AutoModel
 from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models import FeedForward
-from ffnserve_models.files import Files
+from ffnserve_models.readers.sources.files import Files
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SWIGLU = """<ir_version: 10, opset_import: ["" : 20]>

@@ -21,8 +21,8 @@ import torch
 from harness import RAW, ffnserve, row_errors, rows
 
 from ffnserve_export import export
+from ffnserve_ir.folder.manifest import read_manifest
 from ffnserve_models import Block, FeedForward
-from ffnserve_server.format.manifest import read_manifest
 
 PATH, WIDTH, CAP = "/v1/models/m/transform", 128, 1 << 30
 INPUTS = rows(40_000, WIDTH)

@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .async_client import AsyncClient
-    from .client import Client
+    from .client.async_client import AsyncClient
+    from .client.client import Client
+    from .client.local_client import LocalClient
     from .errors import (
         AuthenticationError,
         DeadlineError,
@@ -15,8 +16,7 @@ if TYPE_CHECKING:
         NotFoundError,
         UnavailableError,
     )
-    from .local_client import LocalClient
-    from .offloading import load_offloaded, offload, remote_of
+    from .offloading.api import load_offloaded, offload, remote_of
 
 __all__ = [
     "AsyncClient",
@@ -34,12 +34,12 @@ __all__ = [
     "remote_of",
 ]
 _HOMES = {
-    "AsyncClient": "async_client",
-    "Client": "client",
-    "LocalClient": "local_client",
-    "load_offloaded": "offloading",
-    "offload": "offloading",
-    "remote_of": "offloading",
+    "AsyncClient": "client.async_client",
+    "Client": "client.client",
+    "LocalClient": "client.local_client",
+    "load_offloaded": "offloading.api",
+    "offload": "offloading.api",
+    "remote_of": "offloading.api",
 }
 
 if not TYPE_CHECKING:

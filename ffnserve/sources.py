@@ -17,11 +17,11 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from ffnserve_ir.errors import LoadError
+from ffnserve_ir.folder.manifest import FORMAT_VERSION, MANIFEST
+from ffnserve_ir.selection import NoChosenLayerError, available_layers, describe_layers
 from ffnserve_server.core.entries import model_folders
 from ffnserve_server.core.settings import Settings
-from ffnserve_server.errors import LoadError
-from ffnserve_server.format.manifest import FORMAT_VERSION, MANIFEST
-from ffnserve_server.format.selection import NoChosenLayerError, available_layers, describe_layers
 
 from .extras import require
 from .redaction import redact_logs
@@ -98,7 +98,7 @@ def _private(folder: Path) -> Path:
 def _readers_digest() -> str:
     """It covers the code that reads and exports, so that no export is reused once that code has been corrected."""
     digest = hashlib.sha256()
-    for package in ("ffnserve_models", "ffnserve_export"):
+    for package in ("ffnserve_ir", "ffnserve_models", "ffnserve_export"):
         spec = find_spec(package)  # Importing it would import torch.
         assert spec is not None
         for path in sorted(Path(str(spec.origin)).parent.rglob("*.py")):

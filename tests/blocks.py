@@ -11,8 +11,8 @@ from safetensors.torch import load_model, save_model
 from torch import nn
 
 from ffnserve_export import export
+from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import GMLP, Block, FeedForward
-from ffnserve_server.format.weight_formats import FORMATS
 from tests.support import randomised
 
 FOLDERS = Path(__file__).parent / "folders"

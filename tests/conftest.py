@@ -9,9 +9,9 @@ from hypothesis import HealthCheck, settings
 
 from ffnserve.sources import resolve
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_models.files import Files
+from ffnserve_ir.folder.manifest import MANIFEST
+from ffnserve_models.readers.sources.files import Files
 from ffnserve_server.core.settings import Settings
-from ffnserve_server.format.manifest import MANIFEST
 from tests.blocks import FOLDERS, stored_blocks
 from tests.support import Hold, hosted, rows, until
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 import transformers
 
-from ffnserve_models.families import WRAPPERS
+from ffnserve_models.readers.families.table import WRAPPERS
 from tests.support import randomised
 
 # model_type: (stacks, where the block starts, where the MLP starts, where the MLP ends); "" is the layer itself.

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+from ffnserve_ir.folder.manifest import MANIFEST
 from ffnserve_models import GMLP, Block, FeedForward
-from ffnserve_server.format.manifest import MANIFEST
 
 from .exporter import export_plans
-from .planning import plans_for
+from .frontends.modules import plans_for
 
 
 def facts() -> Block:

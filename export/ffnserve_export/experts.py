@@ -7,10 +7,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from ffnserve_ir.folder.files import read_tensors
+from ffnserve_ir.matrix import Array, StoredMatrix, dequantised
+from ffnserve_ir.weight_formats import FORMATS, FP32, QUANTISED, WeightFormat
 from ffnserve_models import FeedForward, MixtureOfExperts
-from ffnserve_server.format.files import read_tensors
-from ffnserve_server.format.matrix import Array, StoredMatrix, dequantised
-from ffnserve_server.format.weight_formats import FORMATS, FP32, QUANTISED, WeightFormat
 
 from .folder import Folder
 from .precision import IntegerLinear

@@ -13,19 +13,19 @@ from torch import nn
 from torch.export import ExportedProgram
 from tqdm import tqdm
 
-from ffnserve_models.checkpoint import Checkpoint
-from ffnserve_models.files import Files
-from ffnserve_models.readers import Reader, reader_for
-from ffnserve_models.vocabulary import Vocabulary
-from ffnserve_server.format.manifest import Manifest, Readout
-from ffnserve_server.format.selection import select_layers
-from ffnserve_server.format.weight_formats import Precision
+from ffnserve_ir.folder.manifest import Manifest, Readout
+from ffnserve_ir.selection import select_layers
+from ffnserve_ir.weight_formats import Precision
+from ffnserve_models.readers.checkpoint import Checkpoint
+from ffnserve_models.readers.choice import Reader, reader_for
+from ffnserve_models.readers.sources.files import Files
+from ffnserve_models.readers.vocabulary import Vocabulary
 
 from .errors import ExportError
 from .folder import Folder
-from .layers import LayerWriter
-from .planning import as_module, evaluating, plans_for
+from .frontends.modules import as_module, evaluating, plans_for
 from .stages import Plan
+from .writer import LayerWriter
 
 _FINGERPRINT_RULE = 1  # Callers pin fingerprints, so this does not follow the format's version.
 

@@ -12,9 +12,9 @@ from typing import Self
 import numpy as np
 from safetensors import SafetensorError
 
+from ffnserve_ir.folder.files import FILE_PATTERN, content_name
+from ffnserve_ir.folder.manifest import MANIFEST, Manifest
 from ffnserve_server.engine import Array
-from ffnserve_server.format.files import FILE_PATTERN, content_name
-from ffnserve_server.format.manifest import MANIFEST, Manifest
 
 from .errors import ExportError
 

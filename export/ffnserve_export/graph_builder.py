@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from ffnserve_server.format.manifest import SHAPE_NODE
+from ffnserve_ir.folder.manifest import SHAPE_NODE
 
-from .tracing import OPSET
+from .frontends.tracing import OPSET
 
 _CONTRIB = "com.microsoft"
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from ffnserve_server.format.formula import Formula
-from ffnserve_server.format.mixture import Mixture
-from ffnserve_server.format.weight_formats import FP32, WeightFormat
+from ffnserve_ir.formula import Formula
+from ffnserve_ir.mixture import Mixture
+from ffnserve_ir.weight_formats import FP32, WeightFormat
 
 from .graph_builder import GraphBuilder
 

@@ -12,25 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ffnserve_ir.folder.files import read_tensors
+from ffnserve_ir.folder.manifest import Layer, Part, Reference, Stage
+from ffnserve_ir.formula import Formula
+from ffnserve_ir.matrix import dequantised
+from ffnserve_ir.mixture import Mixture, Routing, in_storage
+from ffnserve_ir.weight_formats import FP32, WeightFormat
 from ffnserve_models import Block, MixtureOfExperts
-from ffnserve_models.mixture import ExpertsOnDisk
+from ffnserve_models.blocks.mixture import ExpertsOnDisk
 from ffnserve_server.engine import Array
-from ffnserve_server.format.files import read_tensors
-from ffnserve_server.format.formula import Formula
-from ffnserve_server.format.manifest import Layer, Part, Reference, Stage
-from ffnserve_server.format.matrix import dequantised
-from ffnserve_server.format.mixture import Mixture, Routing, in_storage
-from ffnserve_server.format.weight_formats import FP32, WeightFormat
 
 from . import stages
 from .errors import ExportError
 from .experts import ExpertWriter
 from .folder import Folder
+from .frontends.tracing import Tracer
 from .mixture_graphs import MixtureGraphs, Tensors
 from .neuron_graphs import store_neuron_stages
 from .storing import store_graph
-from .tracing import Tracer
-from .verify import checked_errors
+from .verifier import checked_errors
 
 _CANDIDATE_ROWS, _PROBE_ROWS, _REFERENCE_ROWS = 256, 32, 4
 _LEAST_MARGIN = 1e-5

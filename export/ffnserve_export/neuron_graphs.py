@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import onnx.parser
 
-from ffnserve_server.format.manifest import SHAPE_NODE, Stage
-from ffnserve_server.format.weight_formats import FP32, WeightFormat
+from ffnserve_ir.folder.manifest import SHAPE_NODE, Stage
+from ffnserve_ir.weight_formats import FP32, WeightFormat
 
 from .folder import Folder
-from .tracing import OPSET
+from .frontends.tracing import OPSET
 
 # Sets the values at `places`, which count through all the rows.
 _EDIT = """

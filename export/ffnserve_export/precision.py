@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from ffnserve_ir.weight_formats import FP32, WeightFormat
 from ffnserve_models import Block, FeedForward
-from ffnserve_models.gmlp import GMLPBlock
-from ffnserve_models.sparse import SparseMLP
-from ffnserve_server.format.weight_formats import FP32, WeightFormat
+from ffnserve_models.blocks.gmlp import GMLPBlock
+from ffnserve_models.blocks.sparse import SparseMLP
 
 from .errors import ExportError
-from .rounding import packed, rounded
+from .rounding.codes import packed, rounded
 from .stages import Plan, Stage
 from .storing import TORCH_TYPES
 

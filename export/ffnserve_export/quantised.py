@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from ffnserve_models.matrices import Quantised, quantised_form
-from ffnserve_server.format.weight_formats import QUANTISED, QUANTISED_GROUPS
+from ffnserve_ir.weight_formats import QUANTISED, QUANTISED_GROUPS
+from ffnserve_models.blocks.matrices import Quantised, quantised_form
 
-from .rounding import packed
+from .rounding.codes import packed
 
 
 def quantised_tensors(linear: nn.Module) -> dict[str, Tensor] | None:

@@ -3,18 +3,18 @@
 import hashlib
 from pathlib import Path
 
-from ffnserve_models.files import Files
-from ffnserve_models.readers import reader_for, revision_of
-from ffnserve_models.sentence_heads import warn_of_head
-from ffnserve_server.format.manifest import Manifest
-from ffnserve_server.format.selection import select_layers
-from ffnserve_server.format.weight_formats import Precision
+from ffnserve_ir.folder.manifest import Manifest
+from ffnserve_ir.selection import select_layers
+from ffnserve_ir.weight_formats import Precision
+from ffnserve_models.readers.choice import reader_for, revision_of
+from ffnserve_models.readers.sentence_heads import warn_of_head
+from ffnserve_models.readers.sources.files import Files
 
 from .errors import ExportError, explained
 from .exporter import export_checkpoint, export_plans
-from .onnx_source import files_of_onnx, plan_onnx_file
-from .planning import plans_for
-from .program_file import ProgramFile
+from .frontends.modules import plans_for
+from .frontends.onnx_file import files_of_onnx, plan_onnx_file
+from .frontends.program_file import ProgramFile
 from .stages import Plan
 
 

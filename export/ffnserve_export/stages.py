@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ffnserve_ir.folder.manifest import Kind, Part
+from ffnserve_ir.formula import Formula
 from ffnserve_models import GMLP, Block, FeedForward, MixtureOfExperts, SpatialGatingUnit
-from ffnserve_server.format.formula import Formula
-from ffnserve_server.format.manifest import Kind, Part
 
 from .errors import ExportError
-from .formulas import formula_of
+from .frontends.blocks import formula_of
 from .storing import Traced
 
 

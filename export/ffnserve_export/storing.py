@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from ffnserve_server.format.files import name_for
-from ffnserve_server.format.manifest import Stage
-from ffnserve_server.format.weight_formats import FORMATS, FP32, QUANTISED, WeightFormat
+from ffnserve_ir.folder.files import name_for
+from ffnserve_ir.folder.manifest import Stage
+from ffnserve_ir.weight_formats import FORMATS, FP32, QUANTISED, WeightFormat
 
 from .folder import Folder
 from .quantised import quantised_tensors

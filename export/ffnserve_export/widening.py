@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from ffnserve_server.format.manifest import Stage
+from ffnserve_ir.folder.manifest import Stage
 
 from .folder import Folder
 from .storing import widen_weight

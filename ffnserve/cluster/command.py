@@ -10,8 +10,8 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
+from ffnserve_ir.errors import LoadError
 from ffnserve_server.engine import available_threads
-from ffnserve_server.errors import LoadError
 from ffnserve_server.runtime.logs import configure_logs
 
 from .deployments import application

@@ -9,9 +9,10 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from ffnserve_ir.errors import LoadError, quoted
 from ffnserve_server.core.service import Service
 from ffnserve_server.core.settings import Settings
-from ffnserve_server.errors import LoadError, RequestError, quoted
+from ffnserve_server.errors import RequestError
 from ffnserve_server.protocols.messages import Head, Reply
 from ffnserve_server.runtime.allocator import tune_for_serving
 from ffnserve_server.runtime.lifecycle import load

@@ -11,11 +11,12 @@ from typing import Any
 
 import orjson
 
+from ffnserve_ir.errors import quoted
+from ffnserve_ir.selection import describe_layers
 from ffnserve_server.core.service import Service
 from ffnserve_server.core.settings import Settings
 from ffnserve_server.core.ticket import Steps, Ticket
-from ffnserve_server.errors import RequestError, layer_required, quoted, too_late, unknown_layer, unknown_model
-from ffnserve_server.format.selection import describe_layers
+from ffnserve_server.errors import RequestError, layer_required, too_late, unknown_layer, unknown_model
 from ffnserve_server.protocols.messages import Body, Head, Reply
 from ffnserve_server.protocols.status import JSON_TYPE
 from ffnserve_server.transports.http.app import INFERENCE_ROUTES, PUBLIC

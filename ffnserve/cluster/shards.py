@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ffnserve_ir.errors import LoadError, quoted
+from ffnserve_ir.folder.manifest import MANIFEST, read_manifest
+from ffnserve_ir.selection import available_layers
 from ffnserve_server.core.entries import model_folders, scan
-from ffnserve_server.errors import LoadError, quoted
-from ffnserve_server.format.manifest import MANIFEST, read_manifest
-from ffnserve_server.format.selection import available_layers
 
 
 @dataclass

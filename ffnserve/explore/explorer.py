@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ffnserve_models.family import Family
-from ffnserve_server.format.selection import describe_layers
+from ffnserve_ir.selection import describe_layers
+from ffnserve_models.readers.families.family import Family
 
-from ..local_client import LocalClient
-from ..offloading import remote_of
-from ..remote.mlp import RemoteMLP
+from ..client.local_client import LocalClient
+from ..offloading.api import remote_of
+from ..offloading.mlp import RemoteMLP
 from . import questions
 from .readout import Readout
 from .script import GREEDY, Origin, Scales, script

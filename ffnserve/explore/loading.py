@@ -9,14 +9,14 @@ from typing import Any
 import torch
 import transformers
 
-from ffnserve_models.adapter import ADAPTER_CONFIG
-from ffnserve_models.families import family_of
-from ffnserve_models.family import Family
-from ffnserve_models.files import Files
+from ffnserve_models.readers.adapters.lora import ADAPTER_CONFIG
+from ffnserve_models.readers.families.family import Family
+from ffnserve_models.readers.families.table import family_of
+from ffnserve_models.readers.sources.files import Files
 
-from ..local_client import LocalClient
-from ..offloading import load_offloaded
-from ..remote.swapping import SUPPORTED
+from ..client.local_client import LocalClient
+from ..offloading.api import load_offloaded
+from ..offloading.swapping import SUPPORTED
 from .explorer import Explorer
 from .script import NEW_TOKENS, Origin
 from .words import Words

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ffnserve_models.family import Family, setting
-from ffnserve_models.places import in_layers
+from ffnserve_models.readers.families.family import Family, setting
+from ffnserve_models.readers.families.places import in_layers
 
 
 class Step(NamedTuple):

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ffnserve_server.engine import LoadedLayer
 
-from ..local_client import LocalClient
-from ..transports.in_process import InProcessTransport
+from ..client.local_client import LocalClient
+from ..client.transports.in_process import InProcessTransport
 
 # What one activation is raised by to measure its effect. It is large so that rounding in the output hardly counts.
 _PROBE = 1024.0

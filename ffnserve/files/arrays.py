@@ -12,10 +12,10 @@ from typing import IO, Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from ffnserve_server.format.tensor_file import TYPES, map_tensors
+from ffnserve_ir.folder.tensor_file import TYPES, map_tensors
 
+from ..client.packing import BFLOAT16, FLOAT32, Array, pack
 from ..extras import require
-from ..packing import BFLOAT16, FLOAT32, Array, pack
 from .chunks import Cells, Chunk, Found, Hints, Record, Source, counted_from_zero, rows_in_chunk
 from .parts import Part
 from .places import DEFAULT_COLUMN, Place

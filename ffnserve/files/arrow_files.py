@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..arrow_vectors import is_list, storage, storage_type
+from ..client.arrow_vectors import is_list, storage, storage_type
 from .chunks import rows_in_chunk
 
 _BUFFER_BYTES = 1 << 20

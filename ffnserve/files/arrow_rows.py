@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..arrow_vectors import (
+from ..client.arrow_vectors import (
     cells_of,
     column_of,
     holds_vectors,
@@ -15,7 +15,7 @@ from ..arrow_vectors import (
     plain_type,
     result_type,
 )
-from ..packing import FLOAT32, Array
+from ..client.packing import FLOAT32, Array
 from .cells import SPARK_VECTOR, CellError, as_array, from_base64
 from .chunks import Cells, Found, Record, counted_from_zero
 from .places import Place

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..packing import Array
+from ..client.packing import Array
 
 # A JSON number with a fraction stays as it was written, so that another column loses no digit on its way through.
 NumberText = bytes

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..packing import BFLOAT16, FLOAT32, Array
-from ..transports import Info
+from ..client.packing import BFLOAT16, FLOAT32, Array
+from ..client.transports import Info
 from .cells import CellError, as_array
 from .chunks import Cells, Chunk
 from .places import Place

@@ -7,7 +7,7 @@ back in their place. A cell is one vector [width], or one sequence [tokens, widt
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ..packing import Array
+from ..client.packing import Array
 from .places import Place
 
 # A chunk has about this many bytes of numbers, or half as many of text, and no more rows than this.

@@ -12,10 +12,10 @@ from typing import BinaryIO
 import numpy as np
 from tqdm import tqdm
 
-from ..client import Client, as_seen_by
+from ..client.client import Client, as_seen_by
+from ..client.packing import Array
+from ..client.transports import Info
 from ..extras import require
-from ..packing import Array
-from ..transports import Info
 from . import arrays, chunks
 from .checks import Checked, checked_cells
 from .chunks import Hints, Source, Writer

@@ -16,8 +16,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ..client.packing import Array
 from ..errors import ModelChangedError
-from ..packing import Array
 
 # A frame begins with checksums of the chunk's input and of its results. One that a crash left unfinished fails its own.
 _FRAME = struct.Struct("<II")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..arrow_vectors import column_of, lists_of, plain_type
+from ..client.arrow_vectors import column_of, lists_of, plain_type
 from .cells import NUMBERS, NumberText
 from .chunks import Record
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..arrow_vectors import is_list
+from ..client.arrow_vectors import is_list
 from .places import Place
 
 _EXTENSION_NAME, _EXTENSION_DETAILS = b"ARROW:extension:name", b"ARROW:extension:metadata"

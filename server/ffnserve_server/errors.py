@@ -1,11 +1,8 @@
 """What can go wrong, in the server's own terms."""
 
-import reprlib
 from collections.abc import Iterable
 
-
-class LoadError(ValueError):
-    """A model, device or setting cannot be used. The message is for the operator."""
+from ffnserve_ir.errors import quoted
 
 
 class RequestError(Exception):
@@ -48,12 +45,3 @@ def unknown_layer(name: str, layer: str, layers: str) -> RequestError:
 
 def layer_required(name: str, layers: str) -> RequestError:
     return RequestError("layer_required", f"name a layer of model {quoted(name)}; its layers are {layers}")
-
-
-def quoted(text: object) -> str:
-    """Someone else's text, made fit for one line of a message."""
-    if isinstance(text, list | dict):
-        shown = reprlib.repr(text)  # This stops at a depth and a length.
-    else:
-        shown = ascii(text[:81])[1:-1] if isinstance(text, str) and not text.isprintable() else str(text)
-    return f'"{shown[:80]}..."' if len(shown) > 80 else f'"{shown}"'

@@ -1,7 +1,7 @@
 import pytest
 
 from ffnserve.cluster.shards import divide
-from ffnserve_server.errors import LoadError
+from ffnserve_ir.errors import LoadError
 from tests.support import command
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ffnserve_ir.errors import LoadError
+from ffnserve_ir.folder.files import read_tensors
+from ffnserve_ir.folder.manifest import read_manifest
+from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_server.core.model import Model
 from ffnserve_server.engine import LoadedLayer, SessionChain, open_device, row_errors
-from ffnserve_server.errors import LoadError
-from ffnserve_server.format.files import read_tensors
-from ffnserve_server.format.manifest import read_manifest
-from ffnserve_server.format.weight_formats import FORMATS
 from tests.cuda.stand_in import count, set_counter
 
 FP16, BF16 = FORMATS["fp16"].dtype, FORMATS["bf16"].dtype

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_server.core.validation import all_finite
 from ffnserve_server.engine.cuda.advice import CAPABILITIES, idle_tensor_cores, missing_machine_code, unused_card
 from ffnserve_server.engine.cuda.pinned import PinnedPool
-from ffnserve_server.format.weight_formats import FORMATS
 from tests.cuda import edge_graphs
 from tests.cuda.stand_in import PROVIDER_LIBRARY
 

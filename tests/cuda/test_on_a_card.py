@@ -7,9 +7,9 @@ import pytest
 
 from ffnserve import Client
 from ffnserve_export import export
+from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import Block, FeedForward, MixtureOfExperts, Routing
-from ffnserve_models.feed_forward import ACTIVATIONS, GATED
-from ffnserve_server.format.weight_formats import FORMATS
+from ffnserve_models.blocks.feed_forward import ACTIVATIONS, GATED
 from tests.cuda.test_server import check_mixed_load
 from tests.mixtures import choices, clear_of_ties
 from tests.support import NPY, computed, hosted, npy, randomised, row_error, rows

@@ -5,10 +5,10 @@ from torch import nn
 
 from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
+from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import GMLP, Block, FeedForward, MixtureOfExperts, Routing
-from ffnserve_models.feed_forward import ACTIVATIONS, GATED
-from ffnserve_models.files import Files
-from ffnserve_server.format.weight_formats import FORMATS
+from ffnserve_models.blocks.feed_forward import ACTIVATIONS, GATED
+from ffnserve_models.readers.sources.files import Files
 from tests.cuda.scenarios import place_mixtures, refuse_a_stray_node, run_every_part
 from tests.support import ROOT, Function, randomised
 

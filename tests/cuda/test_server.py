@@ -11,7 +11,7 @@ from importlib.resources import files
 import numpy as np
 import pytest
 
-from ffnserve_server.format.weight_formats import FORMATS
+from ffnserve_ir.weight_formats import FORMATS
 from tests.cuda.stand_in import WHEEL
 from tests.support import RAW, command, computed, row_error, rows, served
 
@@ -24,7 +24,7 @@ ON_CUDA = ("--device", "cuda", "--max-batch-tokens", 1024)
 # A reply in 16 bits is rounded to them, and to nothing less.
 ROUNDING = {"fp32": 1e-5, "fp16": 2**-11 + 1e-5, "bf16": 2**-8 + 1e-5}
 WITHOUT_CHECKS_AT_LOAD = """
-from ffnserve.cli import main
+from ffnserve.cli.main import main
 from ffnserve_server.engine import LoadedLayer
 from ffnserve_server.engine.cuda import device
 LoadedLayer.replay = device._check_edges = lambda *_: None

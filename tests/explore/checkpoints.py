@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ffnserve import sources
 from ffnserve.explore.loading import open_explorer
-from ffnserve_models.families import WRAPPERS
+from ffnserve_models.readers.families.table import WRAPPERS
 from tests.judges import small_config
 from tests.support import randomised
 

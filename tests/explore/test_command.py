@@ -9,7 +9,8 @@ from unittest import mock
 
 import pytest
 
-from ffnserve import cli, sources
+from ffnserve import sources
+from ffnserve.cli import main as cli
 from ffnserve.explore.questions import OutcomeQuestion, PushesQuestion
 from ffnserve.explore.script import Origin, script
 from tests.explore.checkpoints import SENTENCE, explored, save_small

@@ -6,7 +6,7 @@ import transformers
 from pytest import approx
 
 from ffnserve.explore.questions import ExpertsQuestion, NeuronQuestion, OutcomeQuestion, PushesQuestion, WordQuestion
-from ffnserve_models.families import FAMILIES
+from ffnserve_models.readers.families.table import FAMILIES
 from tests.explore.checkpoints import LETTERS, SENTENCE, explored, save_small
 from tests.explore.hooks import Plain
 

@@ -16,9 +16,9 @@ from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_export.folder import Folder
 from ffnserve_export.sources import open_source
+from ffnserve_ir.folder.manifest import read_manifest
 from ffnserve_models import Block, FeedForward
-from ffnserve_models.files import Files
-from ffnserve_server.format.manifest import read_manifest
+from ffnserve_models.readers.sources.files import Files
 from tests.support import FFNSERVE, ROOT, Function, computed, hosted, randomised, row_error, rows, until
 
 

@@ -11,9 +11,9 @@ import pytest
 from ffnserve import Client, sources
 from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_models.files import Files
-from ffnserve_server.format.manifest import FORMAT_VERSION, MANIFEST, read_manifest
-from ffnserve_server.format.weight_formats import FORMATS
+from ffnserve_ir.folder.manifest import FORMAT_VERSION, MANIFEST, read_manifest
+from ffnserve_ir.weight_formats import FORMATS
+from ffnserve_models.readers.sources.files import Files
 from tests.support import ROOT, hosted, row_error
 
 FORMAT_1 = Path(__file__).parent / "format_1"

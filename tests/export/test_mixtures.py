@@ -10,14 +10,14 @@ from torch import nn
 
 from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
+from ffnserve_ir.errors import LoadError
+from ffnserve_ir.folder.manifest import MANIFEST, read_manifest
+from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import Block, FeedForward, MixtureOfExperts, Routing
-from ffnserve_models.checkpoint import Checkpoint
-from ffnserve_models.files import Files
+from ffnserve_models.readers.checkpoint import Checkpoint
+from ffnserve_models.readers.sources.files import Files
 from ffnserve_server.core.model import Model
 from ffnserve_server.engine import open_device, row_errors
-from ffnserve_server.errors import LoadError
-from ffnserve_server.format.manifest import MANIFEST, read_manifest
-from ffnserve_server.format.weight_formats import FORMATS
 from tests.judges import MIXTURES, observe, small_model
 from tests.mixtures import clear_of_ties
 from tests.support import command, computed, hosted, randomised, row_error, rows

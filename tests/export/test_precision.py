@@ -9,11 +9,11 @@ from transformers import AutoModel, AutoTokenizer
 
 from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
+from ffnserve_ir.folder.files import content_name
+from ffnserve_ir.folder.manifest import read_manifest
+from ffnserve_ir.weight_formats import FORMATS, Precision
 from ffnserve_models import FeedForward
-from ffnserve_models.files import Files
-from ffnserve_server.format.files import content_name
-from ffnserve_server.format.manifest import read_manifest
-from ffnserve_server.format.weight_formats import FORMATS, Precision
+from ffnserve_models.readers.sources.files import Files
 from tests.judges import observe
 from tests.support import SMOL, TEXT, command, computed, hosted, row_error, rows
 

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from ffnserve_export import export
-from ffnserve_export.program_file import ProgramFile
+from ffnserve_export.frontends.program_file import ProgramFile
 from ffnserve_export.sources import open_source
-from ffnserve_server.format.manifest import read_manifest
+from ffnserve_ir.folder.manifest import read_manifest
 from tests.support import Function, command, computed, hosted, randomised, row_error, rows
 
 pytestmark = pytest.mark.filterwarnings(

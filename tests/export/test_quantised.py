@@ -14,9 +14,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from ffnserve import Client
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_models.checkpoint import Checkpoint
-from ffnserve_models.files import CheckpointError, Files
-from ffnserve_models.matrices import quantised_form
+from ffnserve_models.blocks.matrices import quantised_form
+from ffnserve_models.readers.checkpoint import Checkpoint
+from ffnserve_models.readers.sources.files import CheckpointError, Files
 from tests.judges import observe, sample_inputs, small_config, small_model
 from tests.support import computed, hosted, randomised, row_error
 

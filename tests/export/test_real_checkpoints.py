@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from ffnserve_models.checkpoint import Checkpoint
-from ffnserve_models.files import Files
+from ffnserve_models.readers.checkpoint import Checkpoint
+from ffnserve_models.readers.sources.files import Files
 from tests.judges import observe, sample_inputs
 from tests.mixtures import clear_of_ties
 from tests.support import DISTILGPT2, GRANITE, MINILM, SMOL, TEXT, hosted, row_error

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from ffnserve_export.rounding import rounded
-from ffnserve_server.format.weight_formats import FORMATS
+from ffnserve_export.rounding.codes import rounded
+from ffnserve_ir.weight_formats import FORMATS
 
 INT4 = FORMATS["int4"]
 

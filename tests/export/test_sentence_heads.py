@@ -8,8 +8,8 @@ from torch import nn
 
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_export.sources import open_source
-from ffnserve_models.files import Files
-from ffnserve_models.readers import reader_for
+from ffnserve_models.readers.choice import reader_for
+from ffnserve_models.readers.sources.files import Files
 from tests.support import computed, hosted, randomised, row_error, rows
 
 

@@ -10,8 +10,8 @@ import pytest
 from ffnserve import Client
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_export.sources import open_source
-from ffnserve_models.files import Files
-from ffnserve_models.readers import reader_for
+from ffnserve_models.readers.choice import reader_for
+from ffnserve_models.readers.sources.files import Files
 from tests.support import computed, hosted, row_error
 
 SAVED = Path(__file__).with_name("sparse_coders")

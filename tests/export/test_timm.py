@@ -4,7 +4,7 @@ import sys
 import numpy as np
 
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_models.files import Files
+from ffnserve_models.readers.sources.files import Files
 from tests.support import NPY, ROOT, hosted, npy, row_error, rows
 
 # timm imports torchvision, which its gMLP does not use and which does not work beside a CPU-only torch.

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from ffnserve import cli
+from ffnserve.cli import main as cli
 from tests.models.lora import adapted, save_merged
 from tests.support import MINILM, ROOT, command, rows, served
 
@@ -105,7 +105,7 @@ class PlainInstall:
             raise ModuleNotFoundError(name)
 
 sys.meta_path.insert(0, PlainInstall())
-from ffnserve import cli
+from ffnserve.cli import main as cli
 for name in cli._COMMANDS:
     sys.argv[1:] = name, "--help"
     with contextlib.suppress(SystemExit):
@@ -115,7 +115,7 @@ for name in cli._COMMANDS:
 
 
 def test_each_setting_has_a_flag_whose_help_shows_its_real_default():
-    from ffnserve import flags
+    from ffnserve.cli import flags
     from ffnserve.cluster.settings import NOT_ON_RAY, ClusterSettings
     from ffnserve_server.core.settings import Settings
 

@@ -10,8 +10,9 @@ import torch
 import trustme
 
 import ffnserve
-from ffnserve import AsyncClient, Client, cancellation
-from ffnserve.transports.http import HttpTransport
+from ffnserve import AsyncClient, Client
+from ffnserve.client import cancellation
+from ffnserve.client.transports.http import HttpTransport
 from ffnserve_server.errors import RequestError
 from tests.support import computed, hosted, queued, row_error, rows, until
 

@@ -6,7 +6,7 @@ import sys
 SCRIPT = """
 import os, signal, sys, threading, numpy, ffnserve
 from ffnserve import LocalClient
-from ffnserve_server.engine.kernels.compiler import Compiler
+from ffnserve_server.engine.kernels.codegen.compiler import Compiler
 inside, forking, link = threading.Event(), threading.Event(), Compiler._link
 def pausing(*arguments):
     inside.set()

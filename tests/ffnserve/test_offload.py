@@ -11,11 +11,11 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from ffnserve import Client, ModelChangedError, load_offloaded, offload
-from ffnserve.remote.capture import capture
-from ffnserve.remote.swapping import SUPPORTED
+from ffnserve.offloading.capture import capture
+from ffnserve.offloading.swapping import SUPPORTED
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_models.checkpoint import Checkpoint
-from ffnserve_models.files import Files
+from ffnserve_models.readers.checkpoint import Checkpoint
+from ffnserve_models.readers.sources.files import Files
 from tests.judges import observe, sample_inputs, small_config, small_model
 from tests.support import DISTILGPT2, GRANITE, MINILM, SMOL, TEXT, command, hosted, randomised, row_error
 

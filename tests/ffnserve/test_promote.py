@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from ffnserve import cli
-from ffnserve.rollout import aliases, promotion
-from ffnserve.transports.http import HttpTransport
+from ffnserve.cli import main as cli
+from ffnserve.cli.rollout import aliases, promotion
+from ffnserve.client.transports.http import HttpTransport
+from ffnserve_ir.errors import LoadError
+from ffnserve_ir.folder.manifest import read_manifest
 from ffnserve_server.core.model import Model
-from ffnserve_server.errors import LoadError
-from ffnserve_server.format.manifest import read_manifest
 from ffnserve_server.runtime import lifecycle
 from tests.support import command, computed, free_port, hosted, row_error, rows, served
 

@@ -120,7 +120,7 @@ def test_a_proxy_may_frame_the_reply_in_its_own_way(server, framed):
     [(500, b"Internal Server Error", 4), (502, b"<html>", 4), (500, b'{"error": "ours", "code": "internal"}', 1)],
 )
 def test_a_proxy_that_lost_its_replica_is_retried_but_our_own_fault_is_not(monkeypatch, status, body, tries):
-    monkeypatch.setattr("ffnserve.cancellation.sleep", lambda _: None)
+    monkeypatch.setattr("ffnserve.client.cancellation.sleep", lambda _: None)
     with (
         proxy(lambda: [b"HTTP/1.0 %d Oops\r\n\r\n%b" % (status, body)]) as (address, seen),
         pytest.raises(ffnserve.FfnserveError) as caught,

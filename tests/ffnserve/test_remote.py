@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 
 from ffnserve import Client, InvalidRequestError, ModelChangedError, load_offloaded, offload, remote_of
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_models.files import Files
-from ffnserve_models.readers import reader_for
+from ffnserve_models.readers.choice import reader_for
+from ffnserve_models.readers.sources.files import Files
 from tests.judges import small_config
 from tests.support import DISTILGPT2, ROOT, free_port, hosted, randomised, row_error, until
 
@@ -237,7 +237,7 @@ def test_all_of_a_real_layers_neurons_can_be_edited_and_more_are_told_the_way(ex
 
 def test_generation_waits_for_a_server_that_restarts(folder, pool, monkeypatch):
     pauses, may_load, port = [], threading.Event(), free_port()
-    monkeypatch.setattr("ffnserve.client._pause", lambda attempt: (pauses.append(attempt), may_load.wait(0.005)))
+    monkeypatch.setattr("ffnserve.client.client._pause", lambda attempt: (pauses.append(attempt), may_load.wait(0.005)))
     model, expected = load(folder), logits(load(folder))
     with Client(f"127.0.0.1:{port}") as client:
         with hosted(folder / "models/llama", port=port):

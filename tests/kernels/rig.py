@@ -12,17 +12,18 @@ import pytest
 import torch
 from torch import nn
 
-from ffnserve_export.formulas import formula_of
+from ffnserve_export.frontends.blocks import formula_of
 from ffnserve_export.mixtures import described
-from ffnserve_export.rounding import packed, rounded
+from ffnserve_export.rounding.codes import packed, rounded
 from ffnserve_export.storing import TORCH_TYPES
+from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import FeedForward, MixtureOfExperts
 from ffnserve_server.engine.cpu import Cpu
-from ffnserve_server.engine.kernels import memory, program
+from ffnserve_server.engine.kernels import program
+from ffnserve_server.engine.kernels.codegen import memory
+from ffnserve_server.engine.kernels.codegen.target import Target
 from ffnserve_server.engine.kernels.feed_forward import FeedForwardKernels
 from ffnserve_server.engine.kernels.mixture import MixtureKernels
-from ffnserve_server.engine.kernels.target import Target
-from ffnserve_server.format.weight_formats import FORMATS
 
 HOST = Target.host()
 NEON = Target("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))

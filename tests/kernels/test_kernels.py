@@ -11,13 +11,13 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from llvmlite import binding
 
+from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import Block, FeedForward, MixtureOfExperts, Routing
-from ffnserve_models.feed_forward import ACTIVATIONS, GATED, PLACEMENTS
-from ffnserve_models.sparse import NORMALISATIONS, SparseCoder, SparseMLP
+from ffnserve_models.blocks.feed_forward import ACTIVATIONS, GATED, PLACEMENTS
+from ffnserve_models.blocks.sparse import NORMALISATIONS, SparseCoder, SparseMLP
 from ffnserve_server.engine import row_errors
-from ffnserve_server.engine.kernels.compiler import Compiler
-from ffnserve_server.engine.kernels.target import Target
-from ffnserve_server.format.weight_formats import FORMATS
+from ffnserve_server.engine.kernels.codegen.compiler import Compiler
+from ffnserve_server.engine.kernels.codegen.target import Target
 from tests.kernels.rig import HOST, NEON, TARGETS, hidden_layer, in_float64, on_kernels, passing_through, rigged, run
 from tests.support import ROOT, randomised, row_error, rows
 
@@ -178,7 +178,7 @@ def test_a_long_sum_stays_accurate():
 def test_the_guard_pages_catch_a_kernel_that_steps_outside():
     script = """
 import numpy as np
-from ffnserve_server.engine.kernels.code import Code
+from ffnserve_server.engine.kernels.codegen.code import Code
 from tests.kernels import rig
 
 Code.spans = lambda code, width: (code.span_at(start, start + 99) for start in code.range(0, width, code.lanes))

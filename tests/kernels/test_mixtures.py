@@ -9,9 +9,9 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import Block, MixtureOfExperts, Routing
 from ffnserve_server.engine import row_errors
-from ffnserve_server.format.weight_formats import FORMATS
 from tests.kernels.rig import TARGETS, hidden_layer, in_float64, on_kernels, rigged, run
 from tests.mixtures import choices, clear_of_ties, inside
 from tests.support import randomised, rows

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from ffnserve_export.formulas import formula_of
+from ffnserve_export.frontends.blocks import formula_of
 from ffnserve_export.quantised import quantised_tensors
+from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import FeedForward
-from ffnserve_models.matrices import Quantised, filled
+from ffnserve_models.blocks.matrices import Quantised
+from ffnserve_models.readers.filling import filled
 from ffnserve_server.engine.cpu import Cpu
 from ffnserve_server.engine.kernels.feed_forward import FeedForwardKernels
-from ffnserve_server.format.weight_formats import FORMATS
 from tests.kernels.rig import TARGETS, hidden_layer, in_float64, rigged, run
 from tests.support import row_error, rows
 

@@ -6,7 +6,7 @@ import peft
 import torch
 import transformers
 
-from ffnserve_models.files import Files
+from ffnserve_models.readers.sources.files import Files
 from tests.judges import observe, sample_inputs, small_config
 from tests.support import computed, randomised, row_error
 

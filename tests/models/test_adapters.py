@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from ffnserve import Client, ModelChangedError, load_offloaded, offload
 from ffnserve_export.sources import open_source
-from ffnserve_models.files import CheckpointError, Files
-from ffnserve_models.readers import reader_for, revision_of
+from ffnserve_models.readers.choice import reader_for, revision_of
+from ffnserve_models.readers.sources.files import CheckpointError, Files
 from tests.judges import sample_inputs
 from tests.models.lora import FFN, adapted, assert_reads_as, change_config, save_merged
 from tests.support import hosted, row_error

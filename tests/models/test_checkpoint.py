@@ -5,8 +5,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from ffnserve_models.checkpoint import Checkpoint
-from ffnserve_models.files import CheckpointError, Files
+from ffnserve_models.readers.checkpoint import Checkpoint
+from ffnserve_models.readers.sources.files import CheckpointError, Files
 from tests.judges import observe, small_config, small_model
 from tests.support import computed, randomised, row_error
 

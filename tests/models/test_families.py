@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 
-from ffnserve_models.checkpoint import Checkpoint
-from ffnserve_models.families import FAMILIES, WRAPPERS
-from ffnserve_models.files import Files
+from ffnserve_models.readers.checkpoint import Checkpoint
+from ffnserve_models.readers.families.table import FAMILIES, WRAPPERS
+from ffnserve_models.readers.sources.files import Files
 from tests.judges import MIXTURES, judged_layers, observe, sample_inputs, small_model, text_model
 from tests.support import computed, row_error
 

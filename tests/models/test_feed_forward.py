@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ffnserve_models import Block, FeedForward
-from ffnserve_models.feed_forward import ACTIVATIONS, GATED
+from ffnserve_models.blocks.feed_forward import ACTIVATIONS, GATED
 from tests.support import computed, randomised, row_error, rows
 
 FORMULAS = {

@@ -4,7 +4,7 @@ from g_mlp_pytorch.g_mlp_pytorch import PreNorm, Residual, gMLPBlock
 from torch import nn
 
 from ffnserve_models import GMLP, SpatialGatingUnit
-from ffnserve_models.gmlp import GATES
+from ffnserve_models.blocks.gmlp import GATES
 from tests.support import computed, randomised, row_error, rows
 
 

@@ -13,8 +13,8 @@ import transformers
 from huggingface_hub import constants
 
 from ffnserve_export.sources import open_source
-from ffnserve_models.files import CheckpointError, Files
-from ffnserve_models.readers import reader_for, revision_of
+from ffnserve_models.readers.choice import reader_for, revision_of
+from ffnserve_models.readers.sources.files import CheckpointError, Files
 from tests.judges import small_config
 from tests.models.lora import adapted, assert_reads_as, change_config, save_merged
 

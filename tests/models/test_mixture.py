@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from ffnserve_models import Block, MixtureOfExperts, Routing
-from ffnserve_models.checkpoint import Checkpoint
-from ffnserve_models.files import CheckpointError, Files
+from ffnserve_models.readers.checkpoint import Checkpoint
+from ffnserve_models.readers.sources.files import CheckpointError, Files
 from tests.judges import small_config
 from tests.mixtures import inside
 from tests.support import computed, randomised, row_error, rows

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ffnserve import Client, InvalidRequestError, LocalClient
-from ffnserve_server.format.weight_formats import FORMATS
+from ffnserve_ir.weight_formats import FORMATS
 from tests.support import RAW, ROOT, computed, hosted, queued, row_error, rows, until
 
 X = rows(40, 8)

@@ -10,11 +10,11 @@ from torch import nn
 
 from ffnserve import Client
 from ffnserve_export import export
-from ffnserve_export.formulas import formula_of
+from ffnserve_export.frontends.blocks import formula_of
+from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import Block, FeedForward
 from ffnserve_server.core.model import Model
 from ffnserve_server.engine.cpu import Cpu
-from ffnserve_server.format.weight_formats import FORMATS
 from tests.kernels.rig import rigged
 from tests.support import computed, hosted, row_error, rows, served, until
 

@@ -15,9 +15,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from ffnserve_export.examples import facts
 from ffnserve_export.exporter import export_plans
-from ffnserve_export.planning import plans_for
+from ffnserve_export.frontends.modules import plans_for
+from ffnserve_ir.folder.files import content_name
 from ffnserve_models import Block, FeedForward
-from ffnserve_server.format.files import content_name
 from ffnserve_server.runtime import lifecycle
 from tests.support import hosted, npy, rows, until
 

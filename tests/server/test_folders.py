@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 
-from ffnserve_server.format.files import name_for
+from ffnserve_ir.folder.files import name_for
 from tests.support import computed, hosted, npy, row_error, rows, served
 
 ENGINES = ["auto", "onnxruntime"]

@@ -7,10 +7,10 @@ import weakref
 import onnx
 import pytest
 
+from ffnserve_ir.folder.files import content_name
+from ffnserve_ir.folder.manifest import read_manifest
 from ffnserve_server.core import dispatcher
 from ffnserve_server.engine.cpu import Cpu
-from ffnserve_server.format.files import content_name
-from ffnserve_server.format.manifest import read_manifest
 from ffnserve_server.runtime import lifecycle
 from tests.support import RAW, computed, every_form, hosted, queued, row_error, rows, served, until
 

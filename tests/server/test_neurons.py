@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from ffnserve import Client, offload
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_models.files import Files
+from ffnserve_models.readers.sources.files import Files
 from tests.support import DISTILGPT2, NPY, RAW, SMOL, TEXT, computed, hosted, npy, queued, row_error, rows, until
 
 LAYER = "/v1/models/block/layers/0"

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from ffnserve_export import export
+from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import Block, FeedForward
-from ffnserve_models.sparse import SparseCoder, SparseMLP
-from ffnserve_server.format.weight_formats import FORMATS
+from ffnserve_models.blocks.sparse import SparseCoder, SparseMLP
 from tests.kernels.rig import hidden_layer, on_kernels, run
 from tests.support import NPY, computed, hosted, npy, randomised, row_error, rows
 

@@ -10,9 +10,9 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from ffnserve_ir.errors import LoadError
+from ffnserve_ir.folder.manifest import read_manifest
 from ffnserve_server.core.model import Model
-from ffnserve_server.errors import LoadError
-from ffnserve_server.format.manifest import read_manifest
 from ffnserve_server.runtime import lifecycle
 from tests.support import MINILM, RAW, computed, hosted, row_error, rows, served, until, workers
 

@@ -13,7 +13,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from ffnserve import FfnserveError, LocalClient
-from ffnserve.transports import Call, same_host
+from ffnserve.client.transports import Call, same_host
 from tests.support import RAW, head, hosted, only_reply
 from tests.transports.raw_grpc import RawGrpc, framed
 

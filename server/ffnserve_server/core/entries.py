@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import quoted
-from ..format.manifest import MANIFEST
+from ffnserve_ir.errors import quoted
+from ffnserve_ir.folder.manifest import MANIFEST
 
 Stamp = tuple[int, ...]
 

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from ..errors import quoted
+from ffnserve_ir.errors import quoted
+
 from .entries import Entry, Version
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Self
 
-from ..errors import LoadError
-from ..format.selection import NoChosenLayerError
+from ffnserve_ir.errors import LoadError
+from ffnserve_ir.selection import NoChosenLayerError
+
 from .entries import printable
 
 FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0

@@ -6,12 +6,14 @@ from typing import cast
 
 import numpy as np
 
+from ffnserve_ir.errors import LoadError, quoted
+from ffnserve_ir.folder.manifest import Part, read_manifest
+from ffnserve_ir.selection import available_layers, describe_layers
+from ffnserve_ir.weight_formats import FORMATS, TF32_TOLERANCE
+
 from ..engine import Device, Half, LoadedLayer, NeuronUse, Program, SessionChain
 from ..engine.heap import release_compiler_pages
-from ..errors import LoadError, RequestError, layer_required, quoted, unknown_layer
-from ..format.manifest import Part, read_manifest
-from ..format.selection import available_layers, describe_layers
-from ..format.weight_formats import FORMATS, TF32_TOLERANCE
+from ..errors import RequestError, layer_required, unknown_layer
 from .plan import Plan, check_fingerprint
 from .request import Request
 from .weights import Exhibits

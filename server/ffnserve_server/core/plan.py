@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ffnserve_ir.errors import quoted
+from ffnserve_ir.folder.manifest import Manifest, Part
+
 from ..engine import LoadedLayer, NeuronUse, Program
-from ..errors import RequestError, quoted
-from ..format.manifest import Manifest, Part
+from ..errors import RequestError
 from .edits import EditTable
 from .request import FLOAT32, Request
 

@@ -7,8 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import LoadError, RequestError, quoted, unknown_model
-from ..format.manifest import MANIFEST, Manifest, read_manifest
+from ffnserve_ir.errors import LoadError, quoted
+from ffnserve_ir.folder.manifest import MANIFEST, Manifest, read_manifest
+
+from ..errors import RequestError, unknown_model
 from .entries import Entry, Version, entry_at, scan, stamp_of, was_removed
 from .line_up import Identity, LineUp, Place
 from .load_failure import LoadFailure

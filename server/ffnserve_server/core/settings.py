@@ -1,4 +1,4 @@
-"""Every setting of `ffnserve serve`. Each is a variable named FFNSERVE_<NAME>, and a flag in ffnserve/flags.py."""
+"""Every setting of `ffnserve serve`. Each is a variable named FFNSERVE_<NAME>, and a flag in ffnserve/cli/flags.py."""
 
 import os
 import re
@@ -8,9 +8,10 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, FilePath, HttpUrl, PositiveInt, SecretStr, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
+from ffnserve_ir.selection import parse_selection
+from ffnserve_ir.weight_formats import Precision
+
 from ..engine import Engine, available_threads
-from ..format.selection import parse_selection
-from ..format.weight_formats import Precision
 
 MIB = 1 << 20
 # These settings are for a process that `ffnserve serve` runs, and mean nothing where another program holds the service.

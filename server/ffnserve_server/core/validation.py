@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ffnserve_ir.errors import quoted
+
 from ..engine import Array
-from ..errors import RequestError, quoted
+from ..errors import RequestError
 from .plan import Plan
 from .request import FLOAT32, Lengths
 

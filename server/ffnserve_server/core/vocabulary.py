@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ffnserve_ir.errors import LoadError
+from ffnserve_ir.folder.files import read_array, read_checked, read_tensors
+from ffnserve_ir.folder.manifest import Layer, Manifest
+
 from ..engine import Array
-from ..errors import LoadError
-from ..format.files import read_array, read_checked, read_tensors
-from ..format.manifest import Layer, Manifest
 
 _PROMOTED_TOKENS = 10
 _ROWS_AT_ONCE = 1024  # A matrix in 16 bits is widened a piece at a time.

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ffnserve_ir.folder.files import ChangedFileError, read_tensors
+from ffnserve_ir.folder.manifest import Layer, Manifest
+
 from ..engine import Array, LoadedLayer
 from ..errors import RequestError
-from ..format.files import ChangedFileError, read_tensors
-from ..format.manifest import Layer, Manifest
 from .vocabulary import Vocabulary
 
 

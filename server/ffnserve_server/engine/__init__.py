@@ -4,7 +4,8 @@ import logging
 
 import onnxruntime as ort
 
-from ..errors import LoadError
+from ffnserve_ir.errors import LoadError
+
 from .cpu import Cpu
 from .cuda.advice import unused_card
 from .cuda.sessions import PROVIDER

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
+from ffnserve_ir.weight_formats import Precision
+
 from ..forks import delay_forks
-from ..format.weight_formats import Precision
 from .device import Array, Engine, Rows, Step, Weights, joined, open_session, session_options
-from .overflow import rows_at_risk
+from .onnx.overflow import rows_at_risk
 from .pool import Pool
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 
-from ..format.matrix import Array as Array
-from ..format.weight_formats import Precision
+from ffnserve_ir.matrix import Array as Array
+from ffnserve_ir.weight_formats import Precision
 
 Engine = Literal["auto", "onnxruntime"]
 # A batch, whole or as pieces to be joined along their first axis.

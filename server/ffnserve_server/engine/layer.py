@@ -6,14 +6,15 @@ from typing import Literal, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from ..errors import LoadError
-from ..format.files import read_array, read_checked, read_tensors
-from ..format.manifest import Kind, Layer, Part, read_expert
+from ffnserve_ir.errors import LoadError
+from ffnserve_ir.folder.files import read_array, read_checked, read_tensors
+from ffnserve_ir.folder.manifest import Kind, Layer, Part, read_expert
+
 from .cpu import Cpu
 from .device import Array, Device
-from .graphs import Graphs
 from .heap import release_free_pages
 from .neurons import NeuronWeights
+from .onnx.backend import Graphs
 from .program import Program, SessionChain
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
-from ..format.manifest import Layer
-from ..format.matrix import Array, Matrix, StoredMatrix, shaped
+from ffnserve_ir.folder.manifest import Layer
+from ffnserve_ir.matrix import Array, Matrix, StoredMatrix, shaped
 
 
 class NeuronWeights(NamedTuple):

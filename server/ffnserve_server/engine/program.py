@@ -6,7 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from ..format.manifest import Kind
+from ffnserve_ir.folder.manifest import Kind
+
 from .device import Array, Device, Rows, Step
 
 

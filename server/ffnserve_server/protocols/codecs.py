@@ -11,10 +11,12 @@ import numpy as np
 import simdjson
 from numpy.lib import format as npy
 
+from ffnserve_ir.errors import quoted
+
 from ..core.request import FLOAT32
 from ..core.ticket import Steps, Ticket
 from ..engine import Array
-from ..errors import RequestError, quoted, wrong_width
+from ..errors import RequestError, wrong_width
 from .embeddings import Embeddings, Expected
 from .json_reading import SHAPES, read_document
 from .messages import Body

@@ -3,9 +3,11 @@
 import zlib
 from collections.abc import Iterator
 
+from ffnserve_ir.errors import quoted
+
 from ..core.settings import Settings
 from ..core.ticket import PAUSE, Steps, Ticket
-from ..errors import RequestError, quoted, too_large
+from ..errors import RequestError, too_large
 from .messages import Body, Head
 
 # The budget's guess at how many times larger a body is once inflated. JSON shrinks by half, and floats hardly at all.

@@ -5,12 +5,14 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
+from ffnserve_ir.errors import quoted
+from ffnserve_ir.folder.manifest import Kind, Manifest, MeasuredError, Part
+from ffnserve_ir.weight_formats import Precision, Storage
+
 from ..core.model import Model
 from ..core.service import Service
 from ..engine import LoadedLayer
-from ..errors import RequestError, quoted
-from ..format.manifest import Kind, Manifest, MeasuredError, Part
-from ..format.weight_formats import Precision, Storage
+from ..errors import RequestError
 
 
 class Error(BaseModel):

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ffnserve_ir.errors import quoted
+
 from ..core.request import FLOAT32, Lengths
 from ..core.ticket import Steps, Ticket
 from ..core.validation import all_finite
 from ..engine import Array
-from ..errors import RequestError, quoted, wrong_width
+from ..errors import RequestError, wrong_width
 from .json_writing import write_array, write_sequences
 from .messages import Body
 

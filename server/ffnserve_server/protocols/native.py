@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from ffnserve_ir.errors import quoted
+
 from ..core.request import FLOAT32, Result
 from ..core.service import Service
 from ..core.ticket import Steps, Ticket
-from ..errors import RequestError, quoted, too_large
+from ..errors import RequestError, too_large
 from . import estimates
 from .codecs import (
     JSON,

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import orjson
 
+from ffnserve_ir.errors import quoted
+
 from ..core.request import FLOAT32
 from ..core.service import Service
 from ..core.ticket import Steps, Ticket
 from ..engine import Array
-from ..errors import RequestError, quoted, too_large
+from ..errors import RequestError, too_large
 from . import estimates
 from .codecs import JSON, RAW, decode_raw, raw_bytes
 from .compression import EXPECTED_RATIO, compression_of, inflate

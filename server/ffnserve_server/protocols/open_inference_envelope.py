@@ -6,8 +6,10 @@ from typing import Annotated, Any, Literal
 import simdjson
 from pydantic import BaseModel, Field, ValidationError
 
+from ffnserve_ir.errors import quoted
+
 from ..core.ticket import Ticket
-from ..errors import RequestError, quoted, too_large
+from ..errors import RequestError, too_large
 from .options import Count, Options, hold_parsed, validated
 
 _NOT_IMPLEMENTED = ("sequence_id", "shared_memory_region", "classification")

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ffnserve_ir.errors import quoted
+
 from ..core.model import Model
 from ..core.request import FLOAT32, Result
 from ..core.service import Service
 from ..core.ticket import Steps, Ticket
 from ..engine import Array
-from ..errors import RequestError, quoted
+from ..errors import RequestError
 from .codecs import RAW_TYPES
 from .embeddings import Embeddings, Expected
 from .open_inference_envelope import Envelope

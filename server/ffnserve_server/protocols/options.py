@@ -16,9 +16,11 @@ from pydantic import (
     model_validator,
 )
 
+from ffnserve_ir.errors import quoted
+
 from ..core.request import NO_ROWS, Edits, Reading, Request, RequestPart
 from ..core.ticket import Ticket
-from ..errors import RequestError, quoted
+from ..errors import RequestError
 
 # A list in an option may have this many items. More would hold up the loop while they were checked.
 MAX_ITEMS = 1 << 17

@@ -10,12 +10,13 @@ from pathlib import Path
 from time import monotonic
 from typing import TypeVar
 
+from ffnserve_ir.errors import LoadError
+
 from ..core.model import Model
 from ..core.repository import Repository
 from ..core.service import Service
 from ..core.settings import Settings
 from ..engine import available_threads, open_device
-from ..errors import LoadError
 from ..forks import delay_forks
 from .worker_status import WorkerStatus
 

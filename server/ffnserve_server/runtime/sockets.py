@@ -8,8 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ffnserve_ir.errors import LoadError
+
 from ..core.settings import Settings
-from ..errors import LoadError
 
 log = logging.getLogger("ffnserve")
 _BACKLOG = 2048

@@ -10,8 +10,9 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 
+from ffnserve_ir.errors import LoadError
+
 from ..core.settings import Settings
-from ..errors import LoadError
 from .lifecycle import Resolver
 from .logs import configure_logs
 from .sockets import Sockets

@@ -10,9 +10,10 @@ from time import monotonic
 
 import uvloop
 
+from ffnserve_ir.errors import LoadError
+
 from ..core.service import Service
 from ..core.settings import Settings
-from ..errors import LoadError
 from ..transports import Listener
 from ..transports.http.app import create_gateway, create_monitoring_gateway
 from ..transports.http.listener import HttpListener

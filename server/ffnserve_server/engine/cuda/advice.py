@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ...format.weight_formats import FORMATS, Precision
+from ffnserve_ir.weight_formats import FORMATS, Precision
 
 # The pinned onnxruntime-gpu has machine code for these, and no PTX from which the driver could make more.
 CAPABILITIES = ((7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (12, 0))

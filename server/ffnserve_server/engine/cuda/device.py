@@ -12,8 +12,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 import onnxruntime as ort
 
-from ...errors import LoadError, quoted
-from ...format.weight_formats import FORMATS, FP32, Precision
+from ffnserve_ir.errors import LoadError, quoted
+from ffnserve_ir.weight_formats import FORMATS, FP32, Precision
+
 from ..device import Array, Rows, Step, Weights
 from .advice import idle_tensor_cores, missing_machine_code
 from .driver import Card

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
-from ...format.weight_formats import FORMATS, FP32
+from ffnserve_ir.weight_formats import FORMATS, FP32
+
 from ..device import Array, Step
-from ..overflow import LONGEST_ROW
+from ..onnx.overflow import LONGEST_ROW
 from .sessions import EdgeSessions
 
 _ALIGNMENT = 256

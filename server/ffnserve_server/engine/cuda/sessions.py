@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
-from ...errors import LoadError
-from ...format.manifest import SHAPE_NODE
-from ...format.weight_formats import FORMATS
+from ffnserve_ir.errors import LoadError
+from ffnserve_ir.folder.manifest import SHAPE_NODE
+from ffnserve_ir.weight_formats import FORMATS
+
 from ..device import Weights, open_session, session_options
 
 PROVIDER = "CUDAExecutionProvider"

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from ...format.formula import Clamp
-from .values import F32, I32, Value
+from ffnserve_ir.formula import Clamp
+
+from .codegen.values import F32, I32, Value
 
 # A float32 of this size has no fraction, so adding it rounds a small number and leaves the integer in the low bits.
 ROUNDER = 1.5 * 2**23

@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from functools import partial
 
-from ...format.formula import Formula
-from ...format.manifest import Layer, Part
-from ...format.matrix import Array
+from ffnserve_ir.folder.manifest import Layer, Part
+from ffnserve_ir.formula import Formula
+from ffnserve_ir.matrix import Array
+
 from ..neurons import NeuronWeights
-from .linear import Linear, neuron_weights
-from .memory import Buffer, Slot, owned_vector
-from .neuron_kernels import keep_above, keep_largest, set_neurons
+from .codegen.memory import Buffer, Slot, owned_vector
+from .codegen.step import ALL_ROWS, Step
+from .generators.neurons import keep_above, keep_largest, set_neurons
+from .matmul.linear import Linear, neuron_weights
 from .program import KernelProgram, Kernels
-from .step import ALL_ROWS, Step
 from .surroundings import surroundings
 
 

@@ -5,19 +5,20 @@ from functools import partial
 
 import numpy as np
 
-from ...format.formula import Formula
-from ...format.manifest import Layer, Part
-from ...format.matrix import Array, StoredMatrix, shaped
-from ...format.mixture import Mixture
+from ffnserve_ir.folder.manifest import Layer, Part
+from ffnserve_ir.formula import Formula
+from ffnserve_ir.matrix import Array, StoredMatrix, shaped
+from ffnserve_ir.mixture import Mixture
+
 from ..neurons import NeuronWeights
-from . import memory
-from .linear import Linear, neuron_weights
-from .memory import Buffer, Slot, owned
-from .pair_kernels import combine, dispatch, set_pairs_neurons, sort_pairs, spread
+from .codegen import memory
+from .codegen.memory import Buffer, Slot, owned
+from .codegen.step import ALL_ROWS, Step
+from .generators.pairs import combine, dispatch, set_pairs_neurons, sort_pairs, spread
+from .generators.routing import SCRATCH_ROWS, choose_experts
+from .matmul.linear import Linear, neuron_weights
+from .matmul.projection import BLOCK_WORDS
 from .program import KernelProgram, Kernels
-from .projection import BLOCK_WORDS
-from .routing_kernels import SCRATCH_ROWS, choose_experts
-from .step import ALL_ROWS, Step
 from .surroundings import surroundings
 
 

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...format.manifest import Kind
+from ffnserve_ir.folder.manifest import Kind
+
 from ..device import Array, Device, Rows, joined
 from ..pool import Pool
-from . import memory
-from .compiler import compiler_for
-from .crew import Crew
-from .memory import Slot, Workspace, address_of
-from .row_kernels import MAGNITUDE_BITS
-from .step import Step
-from .target import Target
+from .codegen import memory
+from .codegen.compiler import compiler_for
+from .codegen.memory import Slot, Workspace, address_of
+from .codegen.step import Step
+from .codegen.target import Target
+from .generators.rows import MAGNITUDE_BITS
+from .thread_pool import Crew
 
 # Reading the weights takes about as long as the arithmetic for this many tokens.
 _TOKENS_PER_READ = 4

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...format.formula import Coder, Formula, Norm
-from ...format.manifest import Layer, Part
-from ...format.matrix import Array, shaped
-from .linear import Linear
-from .memory import Buffer, Slot, owned, owned_vector
+from ffnserve_ir.folder.manifest import Layer, Part
+from ffnserve_ir.formula import Coder, Formula, Norm
+from ffnserve_ir.matrix import Array, shaped
+
+from .codegen.memory import Buffer, Slot, owned, owned_vector
+from .codegen.step import Step
+from .generators.rows import affine, normalise, restore
+from .matmul.linear import Linear
 from .program import Kernels
-from .row_kernels import affine, normalise, restore
-from .step import Step
 
 _CODER_EPS = 1e-5  # SAELens adds this to the deviation.
 

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ffnserve_ir.errors import quoted
+
 from ...core.service import Service
-from ...errors import RequestError, quoted
+from ...errors import RequestError
 from .. import open_inference_models
 from ..open_inference_models import VERSION, NamedModel, split_name
 from .messages import TYPE_FP32, Message, serialise

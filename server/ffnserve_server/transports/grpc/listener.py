@@ -6,8 +6,9 @@ import ssl
 from functools import partial
 from time import monotonic
 
+from ffnserve_ir.errors import LoadError
+
 from ...core.service import Service
-from ...errors import LoadError
 from ...protocols.grpc.metadata import HEALTH, INFERENCE
 from .connection import Connection, Shared
 from .inference import Infer, StreamInfer

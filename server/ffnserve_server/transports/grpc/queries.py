@@ -1,7 +1,9 @@
 """The calls that are not for inference. They take no ticket, so probes answer when the server is full."""
 
+from ffnserve_ir.errors import quoted
+
 from ...core.service import Service
-from ...errors import RequestError, quoted, too_large
+from ...errors import RequestError, too_large
 from ...protocols.compression import inflate_small
 from ...protocols.grpc import messages
 from ...protocols.grpc.metadata import QUERIES, health

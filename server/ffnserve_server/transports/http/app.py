@@ -8,8 +8,10 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from ffnserve_ir.errors import quoted
+
 from ...core.service import Service
-from ...errors import RequestError, quoted
+from ...errors import RequestError
 from ...protocols import native, open_inference
 from ...protocols.descriptions import Error, ModelInfo, ModelList, Neuron
 from ...protocols.messages import header_pairs

@@ -11,7 +11,9 @@ from typing import cast
 
 import httptools
 
-from ...errors import RequestError, overloaded, quoted
+from ffnserve_ir.errors import quoted
+
+from ...errors import RequestError, overloaded
 from ...protocols.messages import Reply
 from ...protocols.status import error_reply
 from ..connections import BACK_OFF_SECONDS, IDLE_SECONDS, STALL_SECONDS, BufferLimit, unsent_bytes

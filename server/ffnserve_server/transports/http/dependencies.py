@@ -4,8 +4,10 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
+from ffnserve_ir.errors import quoted
+
 from ...core.service import Service
-from ...errors import RequestError, quoted
+from ...errors import RequestError
 
 
 async def _service(request: Request) -> Service:

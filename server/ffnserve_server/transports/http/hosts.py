@@ -10,8 +10,10 @@ import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from ffnserve_ir.errors import quoted
+
 from ...core.settings import Settings
-from ...errors import RequestError, quoted
+from ...errors import RequestError
 
 HOST, ORIGIN, FETCH_SITE = BROWSER_HEADERS = b"host", b"origin", b"sec-fetch-site"
 ANY_HOST = "*"

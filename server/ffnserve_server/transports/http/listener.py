@@ -9,7 +9,8 @@ from typing import cast
 
 import uvicorn
 
-from ...errors import LoadError
+from ffnserve_ir.errors import LoadError
+
 from .asgi import as_application
 from .connection import Connection, Shared
 from .gateway import Gateway

@@ -5,7 +5,9 @@ import asyncio
 import orjson
 from fastapi import APIRouter, Response
 
-from ...errors import RequestError, quoted
+from ffnserve_ir.errors import quoted
+
+from ...errors import RequestError
 from ...protocols.descriptions import Neuron, Spatial
 from .dependencies import NO_OPTIONS, Current
 

@@ -11,9 +11,11 @@ import os
 import socket
 from contextlib import ExitStack
 
+from ffnserve_ir.errors import quoted
+
 from ...core.service import Service
 from ...core.ticket import Steps, Ticket
-from ...errors import RequestError, overloaded, quoted
+from ...errors import RequestError, overloaded
 from ...protocols.messages import Body, Call, Head, Reply
 from ...protocols.native import NativeCall
 

@@ -1,0 +1,1 @@
+"""Front ends, which turn blocks, users' modules and files into graphs."""

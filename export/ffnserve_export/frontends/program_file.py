@@ -1,0 +1,172 @@
+"""Reads and runs the .pt2 files of torch.export.save.
+
+torch.export.load unpickles parts of such a file, and evaluates others as Python. This reads only its JSON and its raw
+tensors, and calls only PyTorch's own operators and plain arithmetic on sizes.
+"""
+
+import json
+import operator
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import ExportError
+
+Json = dict[str, Any]
+
+_SCHEMA = 8
+# The file's numbers for types and for memory formats.
+_TYPES = {
+    1: torch.uint8,
+    2: torch.int8,
+    3: torch.int16,
+    4: torch.int32,
+    5: torch.int64,
+    12: torch.bool,
+    **dict.fromkeys((6, 7, 8, 13), torch.float32),  # A program is served in float32, whatever floats it was saved in.
+}
+_STORED_FLOATS = {6: torch.float16, 8: torch.float64, 13: torch.bfloat16}
+_MEMORY_FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 4: torch.preserve_format}
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    f"_operator.{name}": getattr(operator, name)
+    for name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "eq", "ne", "lt", "le", "gt", "ge")
+} | {"torch.sym_float": torch.sym_float, "torch.sym_max": torch.sym_max, "torch.sym_min": torch.sym_min}
+_WITHOUT_GRADIENTS = "torch.ops.higher_order.wrap_with_set_grad_enabled"
+_ADVICE = "if you trust the file, load it with torch.export.load and give that to ffnserve_export.export"
+
+
+class ProgramFile(nn.Module):
+    """`shape` is that of its input, with None for an axis of any size."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        try:
+            with zipfile.ZipFile(path) as archive:
+                self._load(archive)
+        except (zipfile.BadZipFile, KeyError, IndexError, TypeError, RuntimeError, json.JSONDecodeError) as error:
+            raise ExportError(
+                f"it is damaged, or is not a file of torch.export.save from PyTorch 2.9 or later ({error}); {_ADVICE}"
+            ) from error
+
+    def forward(self, x: Tensor) -> Tensor:
+        values = {name: getattr(self, f"weight_{number}") for number, name in enumerate(self._weight_names)}
+        y: Tensor = _run(self._graph, values | {self._input: x})[0]
+        return y
+
+    def _load(self, archive: zipfile.ZipFile) -> None:
+        root = archive.namelist()[0].partition("/")[0]
+        program = json.loads(archive.read(f"{root}/models/model.json"))
+        if (version := program["schema_version"]["major"]) != _SCHEMA:
+            raise ExportError(f"it has schema version {version}, and ffnserve reads {_SCHEMA}; {_ADVICE}")
+        self._graph, signature = program["graph_module"]["graph"], program["graph_module"]["signature"]
+        specs = [next(iter(spec.items())) for spec in signature["input_specs"]]
+        inputs = [spec["arg"] for kind, spec in specs if kind == "user_input"]
+        outputs = [next(iter(spec)) for spec in signature["output_specs"]]
+        if len(inputs) != 1 or outputs != ["user_output"]:
+            raise ExportError(
+                f"it has {len(inputs)} inputs and {len(outputs)} outputs, counting any buffer that it changes; "
+                "it must have one of each, and be exported in eval mode"
+            )
+        self._input = inputs[0]["as_tensor"]["name"]
+        declared = self._graph["tensor_values"][self._input]
+        if _TYPES.get(declared["dtype"]) != torch.float32:
+            raise ExportError("its input is not of floats; it must take embeddings")
+        self.shape = [size.get("as_int") for size in declared["sizes"]]
+        stored = {
+            name: (f"{root}/data/{kind}", entry)
+            for kind in ("weights", "constants")
+            for name, entry in json.loads(archive.read(f"{root}/data/{kind}/model_{kind}_config.json"))[
+                "config"
+            ].items()
+        }
+        self._weight_names: list[str] = []
+        for kind, spec in specs:
+            if kind in ("parameter", "buffer", "tensor_constant"):
+                tensor = _tensor(archive, *stored[spec[f"{kind}_name"]])
+                self.register_buffer(f"weight_{len(self._weight_names)}", tensor)
+                self._weight_names.append(spec["arg"]["name"])
+            elif kind != "user_input":
+                raise ExportError(f"it takes a {kind}, which is not a tensor; {_ADVICE}")
+
+
+def _tensor(archive: zipfile.ZipFile, folder: str, entry: Json) -> Tensor:
+    if entry["use_pickle"]:
+        raise ExportError(f"it holds pickled objects, which could run code; {_ADVICE}")
+    layout, content = entry["tensor_meta"], bytearray(archive.read(f"{folder}/{entry['path_name']}"))
+    stored_type = _STORED_FLOATS.get(layout["dtype"]) or _TYPES[layout["dtype"]]
+    values = torch.frombuffer(content, dtype=stored_type) if content else torch.zeros(0, dtype=stored_type)
+    sizes, strides = ([number["as_int"] for number in layout[key]] for key in ("sizes", "strides"))
+    return values.to(_TYPES[layout["dtype"]]).as_strided(sizes, strides, layout["storage_offset"]["as_int"])
+
+
+def _run(graph: Json, values: dict[str, Any]) -> list[Any]:
+    """`values` has the graph's inputs by name, and gets what each node gives."""
+    for node in graph["nodes"]:
+        if node["target"] == _WITHOUT_GRADIENTS:
+            inner = node["inputs"][1]["arg"]["as_graph"]["graph"]
+            given = [_value(each["arg"], values) for each in node["inputs"][2:]]
+            results = _run(inner, {_name(each): value for each, value in zip(inner["inputs"], given, strict=True)})
+        elif node["outputs"]:  # A node with no output only checks the sizes and types that the program was saved for.
+            result = _call(node["target"], [(each["name"], _value(each["arg"], values)) for each in node["inputs"]])
+            results = list(result) if len(node["outputs"]) > 1 else [result]
+        else:
+            results = []
+            if not node["target"].startswith(("torch.ops.aten._assert", "torch.ops.aten.sym_constrain")):
+                raise ExportError(f"it calls {node['target']}, which ffnserve does not run from a file; {_ADVICE}")
+        for output, result in zip(node["outputs"], results, strict=False):
+            if "as_tensors" in output:
+                values |= {each["name"]: part for each, part in zip(output["as_tensors"], result, strict=True)}
+            elif "as_none" not in output:
+                values[_name(output)] = result
+    return [_value(output, values) for output in graph["outputs"]]
+
+
+def _call(target: str, arguments: list[tuple[str, Any]]) -> Any:
+    if target in _ARITHMETIC:
+        return _ARITHMETIC[target](*(value for _, value in arguments))
+    name, _, overload = target.removeprefix("torch.ops.aten.").partition(".")
+    # These two are the operators that reach files.
+    if not target.startswith("torch.ops.aten.") or name in ("from_file", "save") or "__" in overload:
+        raise ExportError(f"it calls {target}, which ffnserve does not run from a file; {_ADVICE}")
+    function = getattr(getattr(torch.ops.aten, name, None), overload, None)
+    if name not in dir(torch.ops.aten) or overload not in getattr(torch.ops.aten, name).overloads() or not function:
+        raise ExportError(f"it calls {target}, which this PyTorch does not have")
+    # An operator takes every argument by name, except its first.
+    return function(*(value for _, value in arguments[:1]), **dict(arguments[1:]))
+
+
+def _name(argument: Json) -> str:
+    content = next(iter(argument.values()))
+    return str(content.get("name") or content["as_name"])
+
+
+def _value(argument: Json, values: dict[str, Any]) -> Any:
+    kind, content = next(iter(argument.items()))
+    match kind:
+        case "as_none":
+            return None
+        case "name" | "as_name":
+            return values[content]
+        case "as_float":
+            return float(content)  # Infinity is saved as text.
+        case "as_floats":
+            return [float(number) for number in content]
+        case "as_int" | "as_ints" | "as_bool" | "as_bools" | "as_string" | "as_strings":
+            return content
+        case "as_tensor" | "as_sym_int" | "as_sym_bool" | "as_sym_float" | "as_optional_tensor":
+            return _value(content, values)
+        case "as_tensors" | "as_sym_ints" | "as_sym_bools" | "as_sym_floats" | "as_optional_tensors":
+            return [_value(each, values) for each in content]
+        case "as_scalar_type":
+            return _TYPES[content]
+        case "as_memory_format":
+            return _MEMORY_FORMATS[content]
+        case "as_layout":
+            return torch.strided
+        case "as_device":
+            return torch.device("cpu")
+    raise ExportError(f"it has an argument of the kind {kind}, which ffnserve does not read; {_ADVICE}")

@@ -1,0 +1,1 @@
+"""Rounds matrices to a lower precision."""

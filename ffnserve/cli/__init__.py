@@ -1,0 +1,1 @@
+"""The `ffnserve` command, with a module for each subcommand."""

@@ -1,0 +1,1 @@
+"""The clients, and the transports by which they reach a service."""

@@ -1,0 +1,267 @@
+"""The client. It does the same over any transport, and AsyncClient runs this same code."""
+
+import copy
+import os
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from time import monotonic
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
+
+import numpy as np
+
+from ..errors import InvalidRequestError, ModelChangedError, NotFoundError, UnavailableError
+from . import cancellation
+from .columns import pack_any
+from .packing import FLOAT32, WIRE_TYPES, Array, Packed
+from .transports import Call, Choice, Info, Transport
+from .transports.same_host import transport_for
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Layer = int | str | None
+Edit = Mapping[int, float] | None
+
+# Larger requests are no faster, and cost more to hold and to send again.
+_REQUEST_BYTES = 1 << 24
+# Their lengths go in the URL, of which proxies take about 8 KB.
+_REQUEST_SEQUENCES = 1000
+_JSON_PAIR_BYTES = 36  # This is how the server counts an index and its value.
+_LONGEST_PAUSE_SECONDS = 8
+
+
+class Neurons(NamedTuple):
+    """Each is [..., tokens, count], and the kind of thing that was given."""
+
+    indices: Any
+    values: Any
+
+
+class Experts(NamedTuple):
+    """Each is [..., tokens, top_k], heaviest first, and the kind of thing that was given."""
+
+    indices: Any
+    weights: Any
+
+
+class Client:
+    """Safe across threads, and can be pickled. `url` and `api_key` default to FFNSERVE_URL and FFNSERVE_API_KEY.
+
+    A pickle holds a key only if it was given here. Otherwise the copy reads its own environment.
+    The URL is http://HOST:PORT, https://HOST:PORT or, for a server's --uds socket, unix://PATH.
+    `timeout` is for each request, in seconds. A full, loading or unreachable server is tried `retries` more times.
+    """
+
+    def __init__(
+        self, url: str | None = None, api_key: str | None = None, timeout: float = 60, retries: int = 3
+    ) -> None:
+        url = url or os.environ.get("FFNSERVE_URL") or "http://127.0.0.1:8000"
+        self._use(transport_for(url, api_key, timeout), retries, timeout)
+
+    def _use(self, transport: Transport, retries: int, timeout: float | None) -> None:
+        """Sends all later calls through `transport`. Nothing else in this class depends on which kind it is."""
+        self._transport, self._retries, self._timeout = transport, retries, timeout
+        self._known: dict[tuple[str, str | None], Info] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def models(self) -> list[Info]:
+        return self._with_retries(self._transport.models)
+
+    def describe(self, model: str, layer: Layer = None) -> Info:
+        """What the server says of a model now. With `layer`, its `layers` has only that one."""
+        return copy.deepcopy(self._describe(model, _name(layer)))
+
+    def transform(
+        self,
+        model: str,
+        x: Any,
+        layer: Layer = None,
+        part: str = "block",
+        *,
+        edit: Edit = None,
+        scale: Edit = None,
+        add: Edit = None,
+        fingerprint: str | None = None,
+    ) -> Any:
+        """[..., tokens, d_in] -> [..., tokens, d_out]: an array, a tensor, a list or a column, and the same back.
+
+        `edit` sets hidden neurons, as in {17: 0.0}. Then `scale` multiplies neurons, and `add` adds to them.
+        The parts "up" and "down" are the halves of "mlp": to the hidden layer, and from it.
+        The whole result comes from one version of the model. With `fingerprint`, it comes from that one or not at all.
+        """
+        packed, name = pack_any(x), _name(layer)
+
+        def run(info: Info) -> Array:
+            call = Call(model, name, part, _pairs(edit), info["fingerprint"], _pairs(scale), _pairs(add))
+            info = as_seen_by(part, info)
+            width = info["layers"][-1]["d_out"]
+            y = np.empty((len(packed.rows), width), _wire_type(packed))
+            for span, rows, lengths in _pieces(packed, info, width * y.itemsize):
+                self._with_retries(self._transport.transform, call, rows, lengths, y[span])
+            return y
+
+        return packed.restore(self._with_one_version(model, name, fingerprint, run))
+
+    def neurons(
+        self,
+        model: str,
+        x: Any,
+        layer: Layer = None,
+        part: str = "block",
+        *,
+        top_k: int | None = None,
+        neurons: Sequence[int] | None = None,
+        edit: Edit = None,
+        scale: Edit = None,
+        add: Edit = None,
+        fingerprint: str | None = None,
+    ) -> Neurons:
+        """Each token's `top_k` hidden activations by absolute value (10 unless given), or those of `neurons`."""
+        packed, name = pack_any(x), _name(layer)
+        choice = Choice(None if top_k is None else int(top_k), None if neurons is None else list(map(int, neurons)))
+
+        def run(info: Info) -> Neurons:
+            call = Call(model, name, part, _pairs(edit), info["fingerprint"], _pairs(scale), _pairs(add))
+            count = len(neurons) if neurons is not None else min(top_k or 10, info["layers"][0]["d_hidden"] or 1)
+            shape = len(packed.rows), max(count, 1)
+            indices, values = np.empty(shape, np.int64), np.empty(shape, FLOAT32)
+            for span, rows, _ in _pieces(packed, info, shape[1] * _JSON_PAIR_BYTES):
+                self._with_retries(self._transport.neurons, call, choice, rows, indices[span], values[span])
+            return Neurons(packed.restore(indices), packed.restore(values))
+
+        return self._with_one_version(model, name, fingerprint, run)
+
+    def experts(
+        self, model: str, x: Any, layer: Layer = None, part: str = "block", *, fingerprint: str | None = None
+    ) -> Experts:
+        """The experts that each token takes in a mixture, and the weight of each. Shared experts are not listed."""
+        packed, name = pack_any(x), _name(layer)
+
+        def run(info: Info) -> Experts:
+            call = Call(model, name, part, (), info["fingerprint"])
+            shape = len(packed.rows), info["layers"][0].get("top_k") or 1  # The server refuses a dense layer.
+            indices, weights = np.empty(shape, np.int64), np.empty(shape, FLOAT32)
+            for span, rows, _ in _pieces(packed, info, shape[1] * _JSON_PAIR_BYTES):
+                self._with_retries(self._transport.experts, call, rows, indices[span], weights[span])
+            return Experts(packed.restore(indices), packed.restore(weights))
+
+        return self._with_one_version(model, name, fingerprint, run)
+
+    def neuron(self, model: str, index: int, layer: Layer = None) -> Info:
+        """What one neuron `reads` and `writes` and, in a model exported with --vocab, the `tokens` that it promotes."""
+        return self._with_retries(self._transport.neuron, model, _name(layer), int(index))
+
+    def _describe(self, model: str, layer: str | None) -> Info:
+        self._known[model, layer] = info = self._with_retries(self._transport.describe, model, layer)
+        return info
+
+    def _with_retries(self, request: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
+        """No request changes the server's state, so any may be sent again."""
+        for attempt in range(self._retries):
+            try:
+                return request(*arguments, **named)
+            except UnavailableError:
+                _pause(attempt)
+        return request(*arguments, **named)
+
+    def _patiently(self, call: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
+        """Waits for a server that is restarting, up to the timeout. Failing would lose all of a generation so far."""
+        started = monotonic()
+        while True:
+            try:
+                return call(*arguments, **named)
+            except UnavailableError:
+                if self._timeout is not None and monotonic() - started >= self._timeout:
+                    raise
+                _pause(0)
+
+    def _with_one_version(self, model: str, layer: str | None, fingerprint: str | None, run: Callable[[Info], T]) -> T:
+        """Calls `run` with the model's description, and again with a new one if the model is replaced midway."""
+        known = self._known.get((model, layer))
+        if known and fingerprint in (None, known["fingerprint"]):
+            try:
+                return run(known)
+            except ModelChangedError:
+                pass
+            except (InvalidRequestError, NotFoundError):
+                if self._describe(model, layer) == known:  # Otherwise the widths or limits that we knew were old.
+                    raise
+        for attempt in range(0 if fingerprint else self._retries):
+            try:
+                return run(self._describe(model, layer))
+            except ModelChangedError:
+                _pause(attempt)  # Workers take up a new version at slightly different times.
+        info = self._describe(model, layer)
+        if fingerprint not in (None, info["fingerprint"]):
+            raise ModelChangedError(f'model "{info["name"]}" has been replaced', "wrong_fingerprint", 409)
+        return run(info)
+
+
+def as_seen_by(part: str, info: Info) -> Info:
+    """The description, with the widths that this part takes and gives."""
+    if part not in ("up", "down"):
+        return info
+    side = "d_out" if part == "up" else "d_in"
+    return info | {"layers": [layer | {side: layer["d_hidden"] or layer[side]} for layer in info["layers"]]}
+
+
+def _pause(attempt: int) -> None:
+    cancellation.sleep(min(0.5 * 2 ** min(attempt, 10), _LONGEST_PAUSE_SECONDS) * random.uniform(1, 1.5))
+
+
+def _name(layer: Layer) -> str | None:
+    return None if layer is None else str(layer)
+
+
+def _pairs(edit: Edit) -> tuple[tuple[int, float], ...]:
+    return tuple((int(index), float(value)) for index, value in edit.items()) if edit else ()
+
+
+def _wire_type(packed: Packed) -> np.dtype[Any]:
+    return packed.rows.dtype if packed.rows.dtype in WIRE_TYPES else FLOAT32
+
+
+def _pieces(packed: Packed, info: Info, reply_row_bytes: int) -> Iterator[tuple[slice, Array, list[int] | None]]:
+    """Cuts the rows to fit the server's limits. Gives each piece's place, its rows for the wire, and its lengths."""
+    dtype, (tokens, width), limits = _wire_type(packed), packed.rows.shape, info["limits"]
+    d_in = info["layers"][0]["d_in"]
+    if tokens and width != d_in:  # Bytes have no shape, so the server could take them for other rows.
+        message = f'embeddings have width {width}; model "{info["name"]}" takes {d_in}'
+        raise InvalidRequestError(message, "wrong_width", 422)
+    most = min(
+        min(_REQUEST_BYTES, limits["max_body_bytes"]) // (d_in * dtype.itemsize),
+        min(_REQUEST_BYTES, limits["max_reply_bytes"]) // reply_row_bytes,
+        limits["max_pending_bytes"] // 8 // (4 * d_in + reply_row_bytes),
+    )
+    cut = _cut_between_sequences if info["kind"] == "sequence" else _cut_anywhere
+    for span, lengths in cut(packed, most or 1):
+        rows = packed.rows[span]
+        if rows.dtype != dtype:
+            with np.errstate(over="ignore"):  # The server names the value.
+                rows = rows.astype(dtype)
+        yield span, rows, lengths
+
+
+def _cut_anywhere(packed: Packed, most: int) -> Iterator[tuple[slice, list[int] | None]]:
+    for start in range(0, len(packed.rows), most):
+        yield slice(start, start + most), None
+
+
+def _cut_between_sequences(packed: Packed, most: int) -> Iterator[tuple[slice, list[int] | None]]:
+    """A piece has at most `most` rows, unless it is one sequence that is longer."""
+    start, stop, group = 0, 0, list[int]()
+    for length in filter(None, packed.lengths):
+        if group and (stop + length - start > most or len(group) == _REQUEST_SEQUENCES):
+            yield slice(start, stop), group
+            start, group = stop, []
+        stop += length
+        group.append(length)
+    if group:
+        yield slice(start, stop), group

@@ -1,0 +1,1 @@
+"""Feed-forward blocks as ordinary PyTorch modules."""

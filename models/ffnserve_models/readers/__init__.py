@@ -1,0 +1,1 @@
+"""Readers that fill blocks from checkpoints, one layer at a time."""

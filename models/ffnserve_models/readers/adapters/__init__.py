@@ -1,0 +1,1 @@
+"""LoRA adapters, and the bases that they apply to."""

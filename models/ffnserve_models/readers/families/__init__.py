@@ -1,0 +1,1 @@
+"""Where each family of transformers checkpoints keeps its FFNs."""

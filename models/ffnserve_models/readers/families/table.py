@@ -1,0 +1,133 @@
+"""Where each family of transformers checkpoints keeps its FFNs, and what they compute.
+
+A family is chosen by the config's `model_type`, never by tensor names: bart and whisper, bert and vit, and llama
+and olmo2 share names and compute different things.
+"""
+
+from dataclasses import replace
+
+from ..sources.files import CheckpointError
+from . import dense_rows as rows
+from . import mixture_rows as experts
+from .dense_rows import GEMMA, GEMMA2, LLAMA, LLAMA_1E5, LLAMA_WITH_BIAS
+from .family import Config, Family, Projections, Setting, setting
+
+# transformers' names, and ours.
+ACTIVATION_NAMES = {
+    "relu": "relu",
+    "relu2": "relu2",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+
+FAMILIES = {
+    "gpt2": rows.GPT2,
+    "gptj": rows.GPTJ,
+    "gpt_neo": rows.GPT_NEO,
+    "gpt_neox": rows.GPT_NEOX,
+    "gpt_bigcode": rows.GPT_BIGCODE,
+    "starcoder2": rows.STARCODER2,
+    "bloom": rows.BLOOM,
+    "falcon": rows.FALCON,
+    "phi": rows.PHI,
+    "opt": rows.OPT,
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "mpnet"), rows.BERT),
+    "distilbert": rows.DISTILBERT,
+    "modernbert": rows.MODERNBERT,
+    "t5": rows.T5,
+    "bart": replace(rows.WHISPER, **rows.FINAL_NORM_LAST),
+    "whisper": rows.WHISPER,
+    "vit": rows.VIT,
+    "dinov2": rows.DINOV2,
+    "clip": rows.CLIP,
+    "siglip": rows.SIGLIP,
+    **dict.fromkeys(("llama", "smollm3", "seed_oss"), LLAMA_WITH_BIAS),
+    **dict.fromkeys(("mistral", "ministral", "qwen2", "qwen3", "qwen3_vl_text"), LLAMA),
+    **dict.fromkeys(("ministral3", "hunyuan_v1_dense", "qwen2_vl_text", "qwen2_5_vl_text"), LLAMA_1E5),
+    "eurobert": replace(LLAMA_WITH_BIAS, eps=LLAMA_1E5.eps),
+    "ernie4_5": replace(LLAMA_1E5, bias=Setting("use_bias", False)),
+    "qwen3_5_text": replace(LLAMA, norm_offset=1.0),
+    "granite": rows.GRANITE,
+    "minicpm3": rows.MINICPM3,
+    "lfm2": rows.LFM2,
+    "phi3": rows.PHI3,
+    "glm": rows.GLM,
+    "glm4": replace(rows.GLM, output_norm="post_mlp_layernorm", placement="sandwich"),
+    "olmo": replace(LLAMA, norm="layer", affine=False, eps=Setting(None, 1e-5)),
+    **dict.fromkeys(("olmo2", "olmo3", "exaone4"), rows.OLMO2),
+    "stablelm": rows.STABLELM,
+    **dict.fromkeys(("cohere", "cohere2"), rows.COHERE),
+    "arcee": rows.ARCEE,
+    "nemotron": replace(rows.ARCEE, norm="layer", norm_offset=1.0, eps=Setting("norm_eps", 1e-5)),
+    "gemma": GEMMA,
+    "vaultgemma": replace(GEMMA2, output_norm=None, placement="pre"),
+    **dict.fromkeys(("gemma2", "gemma3_text"), GEMMA2),
+    "gemma4_text": rows.GEMMA4,
+    "mixtral": replace(LLAMA_1E5, mixture=experts.MIXTRAL),
+    "qwen2_moe": replace(LLAMA, mixture=experts.QWEN2_MOE),
+    "qwen3_moe": replace(LLAMA, mixture=experts.QWEN3_MOE),
+    "qwen3_next": replace(LLAMA, mixture=experts.QWEN3_NEXT, norm_offset=1.0),
+    "olmoe": replace(LLAMA_1E5, mixture=experts.QWEN3_MOE),
+    "granitemoe": replace(rows.GRANITE, bias=False, mixture=experts.GRANITEMOE),
+    "deepseek_v2": replace(LLAMA_WITH_BIAS, mixture=experts.DEEPSEEK_V2),
+    "deepseek_v3": replace(LLAMA, mixture=experts.deepseek_v3(groups=8, top_groups=4, scale=2.5)),
+    "glm4_moe": replace(LLAMA_1E5, mixture=experts.deepseek_v3(groups=1, top_groups=1, scale=1.0)),
+    "minimax_m2": replace(LLAMA, mixture=experts.MINIMAX_M2),
+    "gpt_oss": replace(LLAMA_1E5, mixture=experts.GPT_OSS, activation=Setting(None, "silu")),
+    "llama4_text": replace(
+        LLAMA_1E5,
+        projections=(Projections("feed_forward.up_proj", "feed_forward.down_proj", gate="feed_forward.gate_proj"),),
+        mixture=experts.LLAMA4,
+    ),
+    "phimoe": replace(LLAMA_1E5, mixture=experts.PHIMOE, norm="layer"),
+}
+# Each multimodal model, and the family of its text layers unless its text_config names another.
+WRAPPERS = {
+    **dict.fromkeys(("llava", "llava_next", "idefics3", "smolvlm"), "llama"),
+    **dict.fromkeys(("mistral3", "idefics2"), "mistral"),
+    **dict.fromkeys(("llava_onevision", "internvl"), "qwen2"),
+    **{
+        name: f"{name}_text" for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "llama4")
+    },
+    "paligemma": "gemma",
+    "aya_vision": "cohere2",
+    "lfm2_vl": "lfm2",
+}
+_OTHER_TOWERS = r".*(vision|visual|audio|connector|projector)"
+
+
+def family_of(config: Config, label: str) -> Family:
+    """The row for this config, with its variants settled."""
+    model_type, is_wrapped = str(config.get("model_type")), False
+    if model_type in WRAPPERS:
+        # Older configs of Qwen's have the text model's settings at the top.
+        config, is_wrapped = config.get("text_config") or config, True
+        inner = str(config.get("model_type", model_type))
+        model_type = WRAPPERS.get(inner, inner)
+    if model_type not in FAMILIES:
+        raise CheckpointError(
+            f"{label} has model_type {config.get('model_type') or config.get('architecture')!r}; "
+            f"supported are {', '.join([*FAMILIES, *WRAPPERS])}, and timm's gMLP"
+        )
+    family = FAMILIES[model_type]
+    for (condition, is_true), changes in family.variants.items():
+        if bool(setting(config, condition)) == is_true:
+            family = replace(family, **changes)
+    for key in filter(config.get, family.refused):
+        raise CheckpointError(f"{label} sets {key}, which changes what its FFNs compute and is not implemented")
+    # Gemma 4 may give a number of experts while its switch for them is off.
+    has_experts = any(config.get(key) for key in EXPERT_KEYS) and "enable_moe_block" not in family.refused
+    if has_experts and not family.mixture:
+        raise CheckpointError(f"{label} is a mixture of experts, which no {model_type} model should be")
+    if is_wrapped:
+        stacks = tuple(stack._replace(configs=("text_config",)) for stack in family.stacks)
+        family = replace(family, stacks=stacks, ignored=f"{family.ignored}|{_OTHER_TOWERS}")
+    return family

@@ -1,0 +1,1 @@
+"""A checkpoint's files and tensors, in a folder or on the Hub."""

@@ -1,0 +1,1 @@
+"""The kernels of every operation but the matrix products."""

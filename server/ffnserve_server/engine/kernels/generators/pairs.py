@@ -1,0 +1,129 @@
+"""Moves rows between tokens and pairs. A pair is a token and one of its chosen experts.
+
+The pairs are sorted by expert, so that each expert's rows lie together and its weights are read once. For each token,
+`choices` has its experts' numbers, each followed by its weight, and `places` has the rows of its pairs.
+"""
+
+from ..codegen.code import Code
+from ..codegen.memory import Slot
+from ..codegen.step import Rows, Tasks
+from ..codegen.values import F32, I32, I64, Pointer, Value
+from ..matmul.projection import BLOCK_ROWS, BLOCK_WORDS
+
+
+def _expert(choices: Rows, token: Value, slot: Value) -> Value:
+    return choices.at(token)[slot * 2].to(I64)
+
+
+def _weight(choices: Rows, token: Value, slot: Value) -> Value:
+    return choices.at(token)[slot * 2 + 1]
+
+
+def _place(places: Rows, token: Value, slot: Value) -> Value:
+    return places.at(token).viewed(I32)[slot].to(I64)
+
+
+def sort_pairs(
+    code: Code, tasks: Tasks, choices: Rows, places: Rows, blocks: Rows, experts: Value, scratch: Pointer
+) -> None:
+    """Fills `places`, and the table of blocks that `project` takes. It is one task."""
+    tokens, top_k = tasks.frame[Slot.TOKENS], places.width
+    counts, next_rows = scratch.viewed(I64), scratch.viewed(I64) + experts
+    for expert in code.range(0, experts):
+        counts[expert] = 0
+    busiest = code.variable(0)
+    for token in code.range(0, tokens):
+        for slot in code.range(0, top_k):
+            expert = _expert(choices, token, slot)
+            counts[expert] = counts[expert] + 1
+            busiest.set(busiest.apply("smax", counts[expert]))
+
+    # Threads claim long runs of tasks first and single ones last, so the idle experts must come before the busy ones.
+    row, block = code.variable(0), code.variable(0)
+    for load in code.range(1, busiest.apply("smin", BLOCK_ROWS) + 1):
+        for expert in code.range(0, experts):
+            count = counts[expert]
+            with code.when(count.apply("smin", BLOCK_ROWS).equals(load)):
+                next_rows[expert], pieces = row, count.ceil_div(BLOCK_ROWS)
+                for piece in code.range(0, pieces):
+                    rows = (piece + 1) * count // pieces - piece * count // pieces
+                    for word, value in zip(range(BLOCK_WORDS), (expert, row, rows), strict=True):
+                        blocks.at(block).viewed(I32)[word] = value.to(I32)
+                    row.set(row + rows)
+                    block.set(block + 1)
+    tasks.frame[Slot.PAIRS], tasks.frame[Slot.BLOCK_COUNT] = row, block
+
+    for token in code.range(0, tokens):
+        for slot in code.range(0, top_k):
+            expert = _expert(choices, token, slot)
+            places.at(token).viewed(I32)[slot] = next_rows[expert].to(I32)
+            next_rows[expert] = next_rows[expert] + 1
+
+
+def dispatch(code: Code, tasks: Tasks, x: Rows, pairs: Rows, choices: Rows, places: Rows, weigh: bool) -> None:
+    """Copies each token's row to its pairs."""
+    for token in code.range(tasks.first, tasks.last):
+        for slot in code.range(0, places.width):
+            target, weight = pairs.at(_place(places, token, slot)), _weight(choices, token, slot)
+            for span in code.spans(x.width):
+                values = span.load(x.at(token))
+                span.store(target, values * weight if weigh else values)
+
+
+def combine(
+    code: Code,
+    tasks: Tasks,
+    pairs: Rows,
+    y: Rows,
+    choices: Rows,
+    places: Rows,
+    weigh: bool,
+    has_shared: bool,
+    shared_weight: Rows | None,
+) -> None:
+    """Sums each token's pairs into y. If there are shared experts, y holds their output to begin with."""
+    for token in code.range(tasks.first, tasks.last):
+        for span in code.spans(y.width):
+            total = code.variable(span.load(y.at(token)) if has_shared else code.constant(0, F32, code.lanes))
+            if shared_weight is not None:
+                total.set(total * shared_weight.at(token)[0])
+            for slot in code.range(0, places.width):
+                values = span.load(pairs.at(_place(places, token, slot)))
+                total.set(values.times_plus(_weight(choices, token, slot), total) if weigh else values + total)
+            span.store(y.at(token), total)
+
+
+def set_pairs_neurons(
+    code: Code, tasks: Tasks, hidden: Rows, shared: Rows | None, choices: Rows, places: Rows, experts: Value
+) -> None:
+    """Sets the frame's edits, except those to an expert that the token did not choose. It is one task."""
+    edited = code.pointer(tasks.frame[Slot.EDIT_PLACES], I64)
+    values = code.pointer(tasks.frame[Slot.EDIT_VALUES], F32)
+    routed = experts * hidden.width
+    d_hidden = routed if shared is None else routed + shared.width
+    for edit in code.range(0, tasks.frame[Slot.EDIT_COUNT]):
+        token, neuron = edited[edit] // d_hidden, edited[edit] % d_hidden
+        for slot in code.range(0, places.width):
+            with code.when(_expert(choices, token, slot).equals(neuron // hidden.width)):
+                hidden.at(_place(places, token, slot))[neuron % hidden.width] = values[edit]
+        if shared is not None:
+            with code.when(neuron >= routed):
+                shared.at(token)[neuron - routed] = values[edit]
+
+
+def spread(code: Code, tasks: Tasks, hidden: Rows, shared: Rows | None, y: Rows, choices: Rows, places: Rows) -> None:
+    """Writes each token's whole hidden layer, in which the experts that it did not choose are zero."""
+
+    def copy(source: Pointer, target: Pointer, width: Value, addend: Value) -> None:
+        for span in code.spans(width):
+            span.store(target, span.load(source) + addend)
+
+    for token in code.range(tasks.first, tasks.last):
+        for span in code.spans(y.width):
+            span.store(y.at(token), code.constant(0, F32, code.lanes))
+        overflow = _weight(choices, token, code.constant(0)) * 0  # This is NaN if the router has overflowed.
+        for slot in code.range(0, places.width):
+            target = y.at(token) + _expert(choices, token, slot) * hidden.width
+            copy(hidden.at(_place(places, token, slot)), target, hidden.width, overflow)
+        if shared is not None:
+            copy(shared.at(token), y.at(token) + (y.width - shared.width), shared.width, overflow)

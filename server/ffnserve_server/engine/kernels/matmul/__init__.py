@@ -1,0 +1,1 @@
+"""Matrix products, from packed weights of any format."""

@@ -1,0 +1,179 @@
+"""The matrix product, with its bias, activation and gate. A task is one block of tokens times one column of panels."""
+
+from collections.abc import Callable
+
+from ffnserve_ir.formula import Clamp
+
+from ..activations import ACTIVATIONS, clamped_swiglu, spoiled_by
+from ..codegen.code import Code
+from ..codegen.memory import Slot
+from ..codegen.step import Rows, Tasks
+from ..codegen.values import ADDRESS, F32, I8, I32, I64, Pointer, Value
+from .packing import Layout
+from .tiles import Tile, code_words, instructions_per_line, multiply_tile, tile_shapes
+from .widening import float_weights
+
+# The most tokens in a block. Its inputs should stay in the cache while the panels go by.
+BLOCK_ROWS = 96
+# In a mixture, a table has these words for each block: its expert, its first row, and how many rows it has.
+BLOCK_WORDS = 3
+# A panel is read in runs of this many inputs, so that a run stays in the cache for all the block's tiles. Each run is
+# summed apart, which also keeps long sums accurate.
+_RUN_INPUTS = 512
+_LINE_BYTES, _PAGE_BYTES = 64, 4096
+_STREAMS = 8
+_SHORT_TILE = 4
+_FEW_INSTRUCTIONS = 6
+_NEAR_PREFETCH_BYTES = 8192
+_SPARSE_PREFETCH_INPUTS = 8
+
+MULTIPLY_PARAMETERS = (ADDRESS, I64, I64, I64, ADDRESS, ADDRESS)
+
+
+def multiply(code: Code, layout: Layout) -> None:
+    """Adds x [rows, inputs] times one panel to sums [rows, layout.width]. Integer formats take rounded inputs."""
+    x, x_width, rows, inputs, panel, sums = code.arguments
+    shapes, slice_bytes = tile_shapes(layout, code.target.registers), layout.slice_type.itemsize
+    run_bytes = _RUN_INPUTS // layout.slice_inputs * slice_bytes
+    tiles = rows.ceil_div(max(shapes))
+    # The first tile to read a run would wait for memory, and the others would leave memory idle. So each tile fetches
+    # its share of the next run. A lone tile that reads whole slices only fetches a little way ahead of itself.
+    whole_rows = max(height for height, vectors in shapes.items() if vectors == layout.vectors)
+    distance = code.constant(run_bytes).where(rows > whole_rows, _NEAR_PREFETCH_BYTES)
+    ahead = code.variable(0)
+
+    def prefetcher(height: int, vectors: int) -> Callable[[], None]:
+        size = slice_bytes * vectors // layout.vectors // layout.slice_words
+        # On Zen 4, a lone tile with almost no arithmetic runs ahead by itself, and more requests only crowd the queue.
+        # On Zen 5 the same thrift costs up to half the speed.
+        is_light = height <= 2 and instructions_per_line(layout, height) <= _FEW_INSTRUCTIONS
+        runs_ahead = is_light and code.target.cpu == "znver4"
+        lines = 1 if runs_ahead else -(-size // _LINE_BYTES)
+        stride = code.constant(size).ceil_div(tiles * lines)
+        # Zen 3 reads a fifth faster from several pages at once. Only a tile that waits for memory has time to aim so.
+        waits = height <= _SHORT_TILE and instructions_per_line(layout, height) <= 2 * _FEW_INSTRUCTIONS
+        scatters = waits and code.target.cpu == "znver3"
+        further = (code.constant(_STREAMS * _PAGE_BYTES) - distance).apply("smax", 0)
+
+        def prefetch() -> None:
+            for _ in range(lines):
+                (_scattered(code, panel + ahead + further) if scatters else panel + ahead).prefetch()
+                ahead.set(ahead + stride)
+
+        return prefetch
+
+    for start in code.range(0, inputs, _RUN_INPUTS):
+        count, offset = (inputs - start).apply("smin", _RUN_INPUTS), start // _RUN_INPUTS * run_bytes
+        x_run = x.viewed(F32) + (
+            start // layout.slice_inputs * code_words(layout) if layout.format.is_integer else start
+        )
+        ahead.set(offset + distance)
+        row = code.variable(0)
+        for number in code.range(0, tiles):
+            height = (rows - row) // (tiles - number)
+            x_tile, sums_tile = Rows(x_run + row * x_width, x_width), sums.viewed(F32) + row * layout.width
+            for fixed_height, vectors in shapes.items():
+                with code.when(height.equals(fixed_height)):
+                    for first in range(0, layout.vectors, vectors):
+                        covered, prefetch = range(first, first + vectors), prefetcher(fixed_height, vectors)
+                        tile = Tile(layout, fixed_height, covered, x_tile, count, panel + offset, sums_tile, prefetch)
+                        multiply_tile(code, tile)
+            row.set(row + height)
+
+
+def _scattered(code: Code, pointer: Pointer) -> Pointer:
+    """Reorders the cache lines of each few pages, so that consecutive ones lie in different pages."""
+    address = code.address(pointer)
+    line, first_page = address // _LINE_BYTES, address & -(_STREAMS * _PAGE_BYTES)
+    within_page = line // _STREAMS * _LINE_BYTES % _PAGE_BYTES
+    return code.pointer(first_page + line % _STREAMS * _PAGE_BYTES + within_page, I8)
+
+
+def project(
+    code: Code,
+    tasks: Tasks,
+    x: Rows,
+    y: Rows,
+    inputs: Value,
+    rows_per_block: Value,
+    layout: Layout,
+    panels: Pointer,
+    biases: Pointer,
+    multiply_address: Value,
+    activation: str | None,
+    clamp: Clamp | None,
+    gated: bool,
+    fired: Rows | None,
+    blocks: Rows | None,
+) -> None:
+    """y = activation(x W + b). If gated, the panels of W alternate between the gate and what it multiplies."""
+    width, sides, tokens = layout.width, 1 + gated, tasks.frame[Slot.TOKENS]
+    columns, block_count = y.width.ceil_div(width), tokens.ceil_div(rows_per_block)
+    panel_bytes = inputs.ceil_div(layout.slice_inputs) * layout.slice_type.itemsize
+    sums = [code.array(F32, BLOCK_ROWS * width) for _ in range(sides)]
+    for task in code.range(tasks.first, tasks.last):
+        block, column = task // columns, task % columns
+        if blocks is None:
+            expert, first = code.constant(0), block * tokens // block_count
+            rows = (block + 1) * tokens // block_count - first
+        else:
+            expert, first, rows = (blocks.at(block).viewed(I32)[word].to(I64) for word in range(BLOCK_WORDS))
+        is_dense = code.constant(1) > 0 if fired is None else _any_list_is_full(code, fired, first, rows)
+        for side in range(sides):
+            number = (expert * columns + column) * sides + side
+            panel, bias = panels.viewed(I8) + number * panel_bytes, (biases + number * width).load(width)
+            for row in code.range(0, rows):
+                (sums[side] + row * width).store(bias)
+            with code.when(is_dense):
+                code.call(multiply_address, x.at(first), x.width, rows, inputs, panel, sums[side])
+            if fired is not None:
+                with code.when(is_dense.equals(0)):
+                    for row in code.range(0, rows):
+                        lists = fired.at(first + row).viewed(I32)
+                        _multiply_fired(code, layout, x.at(first + row), lists, panel, sums[side] + row * width)
+        outputs = (y.width - column * width).apply("smin", width)
+        for row in code.range(0, rows):
+            for span in code.spans(outputs):
+                values = [span.load(side + row * width) for side in sums]
+                span.store(y.at(first + row) + column * width, _activated(values, activation, clamp))
+
+
+def _activated(sides: list[Value], activation: str | None, clamp: Clamp | None) -> Value:
+    if clamp:
+        return clamped_swiglu(sides[0], sides[1], clamp)
+    result = spoiled_by(sides[0], ACTIVATIONS[activation](sides[0])) if activation else sides[0]
+    return result * sides[1] if len(sides) == 2 else result
+
+
+def _any_list_is_full(code: Code, fired: Rows, first: Value, rows: Value) -> Value:
+    longest = code.variable(0)
+    for row in code.range(first, first + rows):
+        longest.set(longest.apply("smax", fired.at(row).viewed(I32)[0].to(I64)))
+    return longest >= fired.width - 1
+
+
+def _multiply_fired(code: Code, layout: Layout, x: Pointer, fired: Pointer, panel: Pointer, sums: Pointer) -> None:
+    """One row's product, which reads only the listed inputs' weights. It sums in the same runs as `multiply`."""
+    lanes, slice_bytes = code.lanes, layout.slice_type.itemsize
+    count, position = fired[0].to(I64), code.variable(1)
+
+    def input_at(place: Value) -> Value:
+        return fired[place.apply("smin", count)].to(I64)
+
+    with code.loop() as finish_if:
+        finish_if(position > count)
+        run = input_at(position) // _RUN_INPUTS
+        totals = [code.variable(code.constant(0, F32, lanes)) for _ in range(layout.vectors)]
+        with code.loop() as leave_if:
+            index = input_at(position)
+            leave_if((position > count) | (index // _RUN_INPUTS > run))
+            later = panel + input_at(position + _SPARSE_PREFETCH_INPUTS) // layout.slice_inputs * slice_bytes
+            for line in range(0, slice_bytes, _LINE_BYTES):
+                (later + line).prefetch()
+            slice_ = panel + index // layout.slice_inputs * slice_bytes
+            for number, total in enumerate(totals):
+                weights = float_weights(code, layout, slice_, number, index % layout.slice_inputs)
+                total.set(weights.times_plus(x[index], total))
+            position.set(position + 1)
+        for number, total in enumerate(totals):
+            (sums + number * lanes).store((sums + number * lanes).load(lanes) + total)

@@ -1,0 +1,1 @@
+"""The onnxruntime backend: graphs become ONNX models, and those become sessions."""
