@@ -91,7 +91,7 @@ if __name__ == "__main__":
             for precision in options.precisions:
                 with tempfile.TemporaryDirectory() as folder:
                     path = export(module, Path(folder, "m"), precision=precision)
-                    program = Model(path, device).whole["block"]
+                    program = Model(path, device).whole
                     for shape in shapes:
                         figures = compare(module, program, shape, precision, where, seconds)
                         engine.append([name, precision, np.prod(shape), *figures])

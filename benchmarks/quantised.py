@@ -11,8 +11,9 @@ from engine import SHAPES, WEIGHTS_IN_ALL, race
 from harness import rows, table
 
 from ffnserve_export import export
+from ffnserve_ir.matrix import StoredMatrix
 from ffnserve_models import FeedForward
-from ffnserve_models.blocks.matrices import Quantised
+from ffnserve_models.blocks.matrices import as_array
 from ffnserve_models.readers.filling import filled
 from ffnserve_server.core.model import Model
 from ffnserve_server.engine import open_device
@@ -32,7 +33,7 @@ def matrix(kind, outputs, inputs):
     group, scale_type = KINDS[kind]
     scales = torch.full((outputs, -(-inputs // group)), 119 if scale_type == torch.uint8 else 1e-3).to(scale_type)
     codes = torch.randint(16 if "4" in kind else 256, (outputs, inputs), dtype=torch.uint8)
-    return Quantised(kind, codes.where(codes % 128 != 127, 0), scales, None, group)
+    return StoredMatrix.of_codes(kind, codes.where(codes % 128 != 127, 0).numpy(), as_array(scales), None, group)
 
 
 if __name__ == "__main__":
@@ -49,7 +50,7 @@ if __name__ == "__main__":
                     filled(mlp, {name: matrix(kind, *weight.shape) for name, weight in mlp.named_parameters()}, kind)
                 export(mlp, folder)
             copies = 2 * -(-WEIGHTS_IN_ALL // (3 * d_model * d_ff))
-            runners[kind] = [Model(folder, device).whole["block"].run for _ in range(copies)]
+            runners[kind] = [Model(folder, device).whole.run for _ in range(copies)]
             sizes[kind] = sum(path.stat().st_size for path in folder.glob("*.safetensors")) * 8 / (3 * d_model * d_ff)
     results = [race(runners, rows(tokens, d_model), 4) for tokens in TOKENS]
     lines = [

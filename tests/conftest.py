@@ -2,17 +2,20 @@ import fcntl
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from ffnserve.sources import resolve
+from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_ir.folder.manifest import MANIFEST
 from ffnserve_models.readers.sources.files import Files
 from ffnserve_server.core.settings import Settings
-from tests.blocks import FOLDERS, stored_blocks
+from tests.blocks import small_blocks
 from tests.support import Hold, hosted, rows, until
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
@@ -43,14 +46,31 @@ def _seeded():
 
 @pytest.fixture(scope="session")
 def modules():
-    return stored_blocks()
+    return small_blocks()
 
 
 @pytest.fixture(scope="session")
-def lowered(tmp_path_factory):
-    """A repository of the modules in a given precision. It is a copy, so no test can change what is committed."""
-    folder = shutil.copytree(FOLDERS, tmp_path_factory.mktemp("blocks"), dirs_exist_ok=True)
-    return lambda precision: folder / precision
+def lowered(tmp_path_factory, run_folder):
+    """A repository of the modules in a given precision. It is exported once in a run, and each process has a copy."""
+
+    @cache
+    def lowered(precision):
+        with _locked(run_folder / "blocks") as shared:
+            for name, block in small_blocks().items():
+                folder = shared / precision / name
+                if (precision == "fp32" or name != "narrow") and not (folder / MANIFEST).exists():
+                    export(block, folder, d_in=8, precision=precision)
+        return shutil.copytree(shared / precision, tmp_path_factory.mktemp("blocks") / precision)
+
+    return lowered
+
+
+@contextmanager
+def _locked(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield folder
 
 
 @pytest.fixture(scope="session")
@@ -76,9 +96,7 @@ def exported(run_folder):
 
     def exported(source):
         folder = run_folder / "real" / source / "real"
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with (folder.parent / ".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with _locked(folder.parent):
             if not (folder / MANIFEST).exists():
                 export_checkpoint(Files(source), folder)
         return folder

@@ -19,10 +19,12 @@ import numpy as np
 import psutil
 import torch
 
+from ffnserve_ir.folder.manifest import MANIFEST, checksum
 from ffnserve_server.core.dispatcher import Dispatcher
 from ffnserve_server.core.settings import Settings
-from ffnserve_server.engine import SessionChain
 from ffnserve_server.engine.kernels.program import KernelProgram
+from ffnserve_server.engine.onnx.backend import SessionProgram
+from ffnserve_server.engine.stack import Stack
 from ffnserve_server.runtime.sockets import open_sockets
 from ffnserve_server.runtime.worker import Worker
 
@@ -76,6 +78,14 @@ def randomised(module, seed=0):
             scale = 0.5 if parameter.ndim < 2 else max(1, parameter.shape[-1]) ** -0.5
             parameter.copy_(torch.randn(parameter.shape, generator=generator) * scale)
     return module.eval()
+
+
+@contextmanager
+def editing_manifest(folder):
+    """Gives its fields to change, and then writes them back with a checksum that fits."""
+    fields = json.loads((folder / MANIFEST).read_text())
+    yield fields
+    (folder / MANIFEST).write_text(json.dumps(fields | {"checksum": checksum(fields)}))
 
 
 def free_port():
@@ -243,16 +253,23 @@ class Hold:
     def __init__(self, monkeypatch):
         self.batches, self.jobs, self.fail_on = [], [], None
         self._permits, self._open = threading.Semaphore(0), False
-        runs = {kind: kind.run for kind in (SessionChain, KernelProgram)}
+        runs = {kind: kind.run for kind in (SessionProgram, KernelProgram, Stack)}
+        inside = threading.local()
 
         def held(program, x, *rest, **named):
+            if getattr(inside, "stack", False):  # A stack's layers are part of its own batch.
+                return runs[type(program)](program, x, *rest, **named)
             x = np.concatenate(x) if isinstance(x, list) else x
             self.batches.append(x.shape[:-1])
             if not self._open:
                 assert self._permits.acquire(timeout=60)
             if self.fail_on is not None and (x == self.fail_on).any():
                 raise RuntimeError("secret detail")
-            return runs[type(program)](program, x, *rest, **named)
+            inside.stack = isinstance(program, Stack)
+            try:
+                return runs[type(program)](program, x, *rest, **named)
+            finally:
+                inside.stack = False
 
         monkeypatch.setattr("ffnserve_server.core.dispatcher.QUICK_SECONDS", 0)
         for kind in runs:

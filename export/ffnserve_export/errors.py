@@ -8,6 +8,19 @@ class ExportError(ValueError):
     """A module or checkpoint cannot be exported, or its export does not match PyTorch."""
 
 
+class DifferenceError(ExportError):
+    """What was stored does not give the source's answers."""
+
+
+class UnfitError(ExportError):
+    """A module cannot be served on input of this shape."""
+
+
+class MixingError(UnfitError):
+    def __init__(self, what: str = "positions", how: str = "") -> None:
+        super().__init__(f"the module mixes {what}{how}, so one request would change another's answer")
+
+
 @contextmanager
 def explained(source: str, always: bool = False) -> Iterator[None]:
     """Turns another library's exception into one line. With `always`, our own messages get the source's name too."""

@@ -1,7 +1,6 @@
 """The built-in examples. They need no download."""
 
 import sys
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,8 +9,7 @@ from tqdm import tqdm
 from ffnserve_ir.folder.manifest import MANIFEST
 from ffnserve_models import GMLP, Block, FeedForward
 
-from .exporter import export_plans
-from .frontends.modules import plans_for
+from .exporter import export_module
 
 
 def facts() -> Block:
@@ -53,9 +51,7 @@ def export_examples(repository: Path) -> None:
             continue
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            export_plans(
-                partial(plans_for, build().eval()), repository / name, source, directions=_DIRECTIONS.get(name)
-            )
+            export_module(build().eval(), repository / name, source, directions=_DIRECTIONS.get(name))
 
 
 if __name__ == "__main__":

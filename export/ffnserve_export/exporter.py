@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,16 @@ from tqdm import tqdm
 
 from ffnserve_ir.folder.manifest import Manifest, Readout
 from ffnserve_ir.selection import select_layers
-from ffnserve_ir.weight_formats import Precision
+from ffnserve_ir.weight_formats import FORMATS, Precision, WeightFormat
 from ffnserve_models.readers.checkpoint import Checkpoint
 from ffnserve_models.readers.choice import Reader, reader_for
 from ffnserve_models.readers.sources.files import Files
 from ffnserve_models.readers.vocabulary import Vocabulary
 
-from .errors import ExportError
+from .errors import DifferenceError, ExportError
 from .folder import Folder
-from .frontends.modules import as_module, evaluating, plans_for
-from .stages import Plan
+from .frontends.converter import Options
+from .frontends.modules import as_module, convert, evaluating
 from .writer import LayerWriter
 
 _FINGERPRINT_RULE = 1  # Callers pin fingerprints, so this does not follow the format's version.
@@ -39,33 +39,56 @@ def export(
     precision: Precision = "fp32",
     force: bool = False,
 ) -> Path:
-    """Writes `module`, as it computes in eval mode, to the model folder `path`, and returns that folder.
+    """Writes `module`, as it computes in eval mode, to a model folder, and returns that folder.
 
-    A module of your own needs `d_in`, its input width, unless it is TorchScript or an exported program. If it mixes
-    tokens it also needs `seq_len`, and then takes exactly that many.
+        export(nn.Sequential(nn.Linear(384, 64), nn.GELU(), nn.Linear(64, 384)), "repository/adapter", d_in=384)
 
-    Raises ValueError, and leaves any previous model whole, unless the export matches PyTorch.
+    Args:
+        module: One of our blocks, any position-wise module, TorchScript, or what torch.export.export returns.
+        path: The model's own folder, whose name is the model's.
+        d_in: The width of its input. Only a plain module of your own needs it.
+        seq_len: For a module that mixes tokens, how many it takes.
+        precision: How exact the answers must be: fp32, fp16, bf16, int8 or int4.
+        force: Whether to replace a model that is already there.
+
+    Raises ValueError, and leaves any previous model whole, unless the export matches the module.
     """
     with evaluating(as_module(module)) as ready:
-        source = f"PyTorch module {type(module).__name__}"
-        export_plans(lambda: plans_for(ready, d_in, seq_len), Path(path), source, precision, force)
+        export_module(ready, Path(path), f"PyTorch module {type(module).__name__}", precision, force, d_in, seq_len)
     return Path(path)
 
 
-def export_plans(
-    make_plans: Callable[[], list[Plan]],
+def export_module(
+    module: nn.Module,
     path: Path,
     source: str,
     precision: Precision = "fp32",
     force: bool = False,
+    d_in: int | None = None,
+    seq_len: int | None = None,
     **notes: Any,
 ) -> Manifest:
+    """`notes` are more fields of the manifest. A file's `source_digests` identify it."""
+    options = Options(_format_of(precision), identifies="source_digests" not in notes)
     with torch.no_grad(), Folder(path, force) as folder:
-        writer, plans = LayerWriter(folder, precision, identify=True), make_plans()
-        for number, plan in enumerate(plans):
-            writer.write(str(number), plan)
-        fields, fingerprint = writer.manifest_fields(), _fingerprint(precision, writer.identity)
-        manifest = Manifest(**fields, **notes, fingerprint=fingerprint, source=source, source_layers=len(plans))
+        for lifts in (True, False):
+            writer, identity, was_lifted = LayerWriter(folder, options.precision), [], False
+            try:
+                for number, layer in enumerate(convert(module, replace(options, lifts=lifts), d_in, seq_len)):
+                    was_lifted = lifts and bool(layer.converter.traced)
+                    writer.write(str(number), layer)
+                    identity.append([layer.converter.identity(), layer.lengths])
+                break
+            except DifferenceError:
+                # The kernels refuse any overflow, and sum in another order. onnxruntime may yet match the source.
+                if not was_lifted:
+                    raise
+        fingerprint = _fingerprint(
+            precision, identity if options.identifies else sorted(notes["source_digests"].values())
+        )
+        manifest = Manifest(
+            **writer.manifest_fields(), **notes, fingerprint=fingerprint, source=source, source_layers=len(identity)
+        )
         folder.publish(manifest)
     return manifest
 
@@ -84,12 +107,13 @@ def export_checkpoint(
         reader = reader_for(files, adapter, input_scale)
         chosen = select_layers(reader.layers, layers)
         vocabulary = _vocabulary(reader) if vocab else None
-        writer = LayerWriter(folder, precision)
+        options = Options(_format_of(precision), identifies=False)
+        writer = LayerWriter(folder, options.precision)
         with tqdm(chosen, desc="exporting", unit="layer") as names:
             for name in names:
-                plan = plans_for(reader.read(name))[0]
-                writer.write(name, plan, _store_readout(vocabulary, name, plan, folder) if vocabulary else None)
-                del plan  # Only one layer is in memory at a time.
+                (layer,) = convert(module := reader.read(name), options)
+                writer.write(name, layer, _store_readout(vocabulary, name, module, folder) if vocabulary else None)
+                del layer, module  # Only one layer is in memory at a time.
         manifest = Manifest(
             **writer.manifest_fields(),
             **reader.notes,
@@ -100,6 +124,12 @@ def export_checkpoint(
         )
         folder.publish(manifest)
     return manifest
+
+
+def _format_of(precision: str) -> WeightFormat:
+    if precision not in FORMATS:
+        raise ExportError(f"precision is {precision!r}; choose from {', '.join(FORMATS)}")
+    return FORMATS[precision]
 
 
 def _origin(reader: Reader, files: Files, precision: Precision) -> dict[str, Any]:
@@ -123,8 +153,8 @@ def _vocabulary(reader: Reader) -> Vocabulary:
     return Vocabulary(reader)
 
 
-def _store_readout(vocabulary: Vocabulary, name: str, plan: Plan, folder: Folder) -> Readout | None:
-    gains = vocabulary.gains(name, plan.references["block"])
+def _store_readout(vocabulary: Vocabulary, name: str, block: nn.Module, folder: Folder) -> Readout | None:
+    gains = vocabulary.gains(name, block)
     return None if gains is None else Readout(gains=folder.add_array(gains.numpy()), centred=vocabulary.is_centred)
 
 

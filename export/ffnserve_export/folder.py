@@ -76,7 +76,7 @@ class Folder:
         return self.add(".npy", lambda path: np.save(path, array))
 
     def publish(self, manifest: Manifest) -> None:
-        partial = self._write(".json", lambda path: path.write_bytes(manifest.model_dump_json(indent=1).encode()))
+        partial = self._write(".json", lambda path: path.write_bytes(manifest.to_json().encode()))
         os.fsync(self._descriptor)
         self._added.clear()
         partial.replace(self.path / MANIFEST)

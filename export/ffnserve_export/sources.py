@@ -11,11 +11,9 @@ from ffnserve_models.readers.sentence_heads import warn_of_head
 from ffnserve_models.readers.sources.files import Files
 
 from .errors import ExportError, explained
-from .exporter import export_checkpoint, export_plans
-from .frontends.modules import plans_for
-from .frontends.onnx_file import files_of_onnx, plan_onnx_file
+from .exporter import export_checkpoint, export_module
+from .frontends.onnx.files import OnnxFile, files_of_onnx
 from .frontends.program_file import ProgramFile
-from .stages import Plan
 
 
 class CheckpointSource:
@@ -62,10 +60,8 @@ class FileSource:
             if vocab:
                 raise ExportError("--vocab is only for the checkpoints of language models")
             select_layers(self.layers(), layers)
-            return export_plans(self._plans, path, self._path.name, precision, force, source_digests=self._digests())
-
-    def _plans(self) -> list[Plan]:
-        return [plan_onnx_file(self._path)] if self._is_onnx else plans_for(ProgramFile(self._path).eval())
+            module = OnnxFile(self._path) if self._is_onnx else ProgramFile(self._path).eval()
+            return export_module(module, path, self._path.name, precision, force, source_digests=self._digests())
 
     def _digests(self) -> dict[str, str]:
         digests = {}

@@ -1,94 +1,104 @@
-"""Stores one layer at a time, and verifies it on each engine that may serve it."""
+"""Stores one layer at a time, and verifies it on each backend that may serve it."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
+import torch
 
 from ffnserve_ir.folder.manifest import Layer, MeasuredError, Readout
-from ffnserve_ir.weight_formats import FORMATS, FP32
-from ffnserve_models import MixtureOfExperts
+from ffnserve_ir.operations import Opaque
+from ffnserve_ir.tensors import Tensors
+from ffnserve_ir.weight_formats import FP32, WeightFormat
 from ffnserve_server.engine import Array, LoadedLayer, available_threads, open_device
+from ffnserve_server.engine.onnx.lowering import standard_model
 
 from .errors import ExportError
 from .folder import Folder
-from .frontends.tracing import Tracer
-from .mixtures import store_mixture
-from .neuron_graphs import store_neuron_stages
-from .precision import lowered
+from .frontends.converter import ConvertedLayer
+from .frontends.probes import in_float32
 from .rounding.overflow import warn_of_overflow
-from .stages import Plan
-from .storing import widest_format
-from .verifier import measure, store_reference
-from .widening import with_cpu_graph
+from .verifier import Verifier
 
 
 class LayerWriter:
-    def __init__(self, folder: Folder, precision: str, identify: bool = False) -> None:
-        """With `identify`, `identity` gets a name for each stage that does not depend on how its weights are stored."""
-        if precision not in FORMATS:
-            raise ExportError(f"precision is {precision!r}; choose from {', '.join(FORMATS)}")
-        self._folder, self._precision, self._identify, self._tracer = folder, FORMATS[precision], identify, Tracer()
-        self._is_bf16 = precision == "bf16"
-        self._for_graphs = open_device("auto" if self._is_bf16 else "cpu", available_threads(), engine="onnxruntime")
-        self._for_kernels = open_device("cpu", available_threads())
+    def __init__(self, folder: Folder, precision: WeightFormat) -> None:
+        self._folder, self._precision, threads = folder, precision, available_threads()
+        self._onnxruntime = open_device("auto" if precision.name == "bf16" else "cpu", threads, engine="onnxruntime")
+        self._kernels = open_device("cpu", threads)
         self._layers: list[Layer] = []
         self._errors: list[Array] = []
-        self._shape: dict[str, Any] = {}
+        self._lengths: tuple[int, int] | None = None
         self._judge = ""
-        self.identity: list[str] = []
 
-    def write(self, name: str, plan: Plan, readout: Readout | None = None) -> None:
-        self._judge = plan.judge
-        self._shape = {"kind": plan.kind, "min_length": plan.min_length, "max_length": plan.max_length}
-        if isinstance(plan.references.get("mlp"), MixtureOfExperts):
-            stored = store_mixture(name, plan, self._folder, self._precision, self._tracer)
-            self._layers.append(stored.layer.model_copy(update={"readout": readout}))
-            self._errors.append(stored.errors)
-            self.identity += stored.identity
-            return
-        layer = self._store(name, plan, readout)
-        if self._precision.name == "fp16":
-            warn_of_overflow(name, plan)
+    def write(self, name: str, layer: ConvertedLayer, readout: Readout | None = None) -> None:
+        folder, converter, graph = self._folder, layer.converter, layer.graph
+        self._judge, self._lengths = layer.judge.name, layer.lengths
+        experts, weights = list(map(self._store, converter.experts)), self._store(converter.tensors)
+        if self._precision is not FP32 and not (experts or self._precision in converter.formats):
+            raise ExportError(
+                f"{self._precision.name} applies to linear layers, and this module has none; export it in fp32"
+            )
+        for model in converter.models:
+            folder.add_bytes(".onnx", model)
+        is_opaque = any(isinstance(node.op, Opaque) for node in graph.nodes)
+        is_standard = not (is_opaque or experts or any(row.group for row in converter.formats))
+        verifier = Verifier(name, layer)
+        spec = Layer(
+            name=name,
+            graph=graph,
+            weights=[weights],
+            experts=experts,
+            storage=converter.storage(),
+            onnx=self._store_standard(layer, weights) if is_standard else None,
+            reference=verifier.reference(folder),
+            readout=readout,
+        )
+        converter.tensors.clear()
+        if self._precision.name == "fp16" and not experts:
+            warn_of_overflow(name, in_float32(layer.judge.parts["block"]), map(torch.tensor, verifier.ordinary))
         errors = [
-            measure(plan, LoadedLayer(device, self._folder.path, layer, plan.kind), self._precision)
-            for device in ([self._for_graphs, self._for_kernels] if layer.formula else [self._for_graphs])
+            verifier.measure(LoadedLayer(device, folder.path, spec, bool(layer.lengths), False, verifier.experts))
+            for device in ([self._onnxruntime] if is_opaque else [self._onnxruntime, self._kernels])
         ]
         self._errors.append(np.max(errors, axis=0))
-        self._layers.append(layer)
+        self._layers.append(
+            spec.model_copy(update={"reference": verifier.reference(folder)}) if verifier.fp32_error else spec
+        )
 
     def manifest_fields(self) -> dict[str, Any]:
-        errors, device = np.concatenate(self._errors), self._for_graphs.name
-        where = "cpu, widened to fp32" if self._is_bf16 and device == "cpu" else device
-        if any(layer.mixture for layer in self._layers):
-            where = "cpu, with the stored experts in PyTorch"
+        errors, device = np.concatenate(self._errors), self._onnxruntime.name
+        fp32_error = max(layer.reference.fp32_error for layer in self._layers)
         error = MeasuredError(
-            max=float(errors.max()), median=float(np.median(errors)), verified_on=where, against=self._judge
+            max=float(errors.max()),
+            median=float(np.median(errors)),
+            verified_on="cpu, widened to fp32" if (self._precision.name, device) == ("bf16", "cpu") else device,
+            against=f"{self._judge} in float64, from which its own fp32 is {fp32_error:.1e} away"
+            if fp32_error
+            else self._judge,
         )
-        return {"layers": self._layers, "precision": self._precision.name, "measured_error": error, **self._shape}
+        shortest, longest = self._lengths or (1, None)
+        shape = {
+            "kind": "sequence" if self._lengths else "position_wise",
+            "min_length": shortest,
+            "max_length": longest,
+        }
+        return {"layers": self._layers, "precision": self._precision.name, "measured_error": error, **shape}
 
-    def _store(self, name: str, plan: Plan, readout: Readout | None) -> Layer:
-        folder, precision, narrowed = self._folder, self._precision, {}
-        for key, stage in lowered(plan, precision).stages.items():
-            traced = plan.graph or self._tracer.trace(stage, plan)
-            narrowed[key] = traced.narrowed().as_quantised(stage.owner) if precision is FP32 else traced.narrowed()
-            if self._identify:
-                self.identity.append(traced.name())
-        stages = {key: traced.store(folder) for key, traced in narrowed.items()}
-        if plan.d_hidden:
-            neuron_stages = store_neuron_stages(folder, precision)
-            stages |= neuron_stages
-            self.identity += [stage.graph for stage in neuron_stages.values()]
-        if self._is_bf16:
-            stages = {key: with_cpu_graph(stage, folder) for key, stage in stages.items()}
-        return Layer(
-            name=name,
-            d_in=plan.d_in,
-            d_out=plan.d_out,
-            d_hidden=plan.d_hidden,
-            stages=stages,
-            parts=plan.parts,
-            reference=store_reference(plan, folder),
-            readout=readout,
-            formula=plan.formula,
-            storage=widest_format(narrowed.values(), precision).name,
-        )
+    def _store(self, tensors: Mapping[str, Array]) -> str:
+        return self._folder.add(".safetensors", lambda path: safetensors.numpy.save_file(dict(tensors), path))
+
+    def _store_standard(self, layer: ConvertedLayer, weights: str) -> str:
+        """Its initializers point at their bytes in the layer's safetensors file."""
+        proto = standard_model(layer.graph, Tensors(layer.converter.tensors), bool(layer.lengths)).proto
+        with (self._folder.path / weights).open("rb") as file:
+            entries, data_start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+        for tensor in proto.graph.initializer:
+            if tensor.external_data:
+                start, stop = entries[tensor.name]["data_offsets"]
+                tensor.ClearField("external_data")
+                for key, value in (("location", weights), ("offset", data_start + start), ("length", stop - start)):
+                    tensor.external_data.add(key=key, value=str(value))
+        return self._folder.add_bytes(".onnx", proto.SerializeToString())

@@ -48,7 +48,7 @@ class ServedLayer:
         if self.mixture is None:
             return None
         expert, _ = self.mixture.locate(neuron)
-        return expert if expert < len(self.mixture.experts) else "shared"
+        return expert if expert < self.mixture.experts else "shared"
 
     def pushes(self, x: Tensor, direction: Tensor) -> tuple[list[int], Tensor, Tensor]:
         """The neurons that the token `x` uses, their activations, and what each writes along `direction`."""
@@ -77,8 +77,8 @@ class ServedLayer:
         if self.mixture.routing.weigh_inputs:  # The weights are then part of the activations already.
             weights = torch.ones_like(weights)
         found = dict(zip(chosen[0].tolist(), weights[0].tolist(), strict=True))
-        if self.mixture.shared:
-            found[len(self.mixture.experts)] = self._shared_weight(x, self.d_hidden - self.mixture.d_shared)
+        if self.mixture.d_shared:
+            found[self.mixture.experts] = self._shared_weight(x, self.d_hidden - self.mixture.d_shared)
         return found
 
     def _shared_weight(self, x: Tensor, first: int) -> float:

@@ -1,7 +1,7 @@
 """A matrix as a model folder stores it: one row for each output, in any weight format."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
 import ml_dtypes
@@ -67,12 +67,45 @@ class StoredMatrix:
         codes = shaped(tensors, f"{name}.{row.name}", *grid, codes.shape[-1])
         return cls(row._replace(group=group, scale_type=scales.dtype), inputs, codes, scales, zeros)
 
-    @property
-    def outputs(self) -> int:
+    @classmethod
+    def of_codes(cls, kind: str, codes: Array, scales: Array, zeros: Array | None, group: int) -> "StoredMatrix":
+        """A checkpoint's matrix, unchanged. `codes` has a byte for each weight, and `group` of them share a scale."""
+        row, (outputs, inputs) = QUANTISED[kind], codes.shape
+        # Each of our groups must lie within one of theirs. The best size takes the fewest bits for a row.
+        fitting = [size for size in QUANTISED_GROUPS if group >= inputs or group % size == 0]
+        size = min(
+            fitting, key=lambda size: -(-inputs // size) * (size * row.bits + 8 * scales.itemsize), default=group
+        )
+        theirs = np.arange(0, inputs, size) // group
+        packed = pack_codes(np.pad(codes, ((0, 0), (0, -inputs % size))).reshape(outputs, -1, size), row.bits)
+        row = row._replace(group=size, scale_type=scales.dtype, zero=row.zero if zeros is None else None)
+        matrix = cls(row, inputs, packed, scales[:, theirs], None if zeros is None else zeros[:, theirs])
+        return matrix if fitting else matrix.as_floats(FP32)
+
+    def __len__(self) -> int:
         return len(self.weight)
 
-    def widened(self) -> "StoredMatrix":
-        return StoredMatrix(FP32, self.inputs, self.values())
+    def __getitem__(self, rows: slice) -> Self:
+        scales, zeros = (None if each is None else each[rows] for each in (self.scales, self.zeros))
+        return replace(self, weight=self.weight[rows], scales=scales, zeros=zeros)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.weight), self.inputs
+
+    def tensors(self, name: str) -> dict[str, Array]:
+        """What `named` reads."""
+        stored = {"weight": self.weight, "scales": self.scales, "zeros": self.zeros}
+        if self.format.is_prequantised:
+            stored[self.format.name], stored["shape"] = stored.pop("weight"), np.array(self.shape)
+        elif self.zeros is not None:
+            stored["zeros"] = pack_codes(self.zeros, self.format.bits)
+        return {f"{name}.{key}": np.ascontiguousarray(each) for key, each in stored.items() if each is not None}
+
+    def as_floats(self, floats: WeightFormat) -> "StoredMatrix":
+        if self.format == floats:
+            return self
+        return StoredMatrix(floats, self.inputs, self.values().astype(floats.dtype, copy=False))
 
     def values(self, rows: slice = slice(None), groups: slice = slice(None)) -> Array:
         """The weights of these rows in float32. `groups` counts single inputs in a float format."""
@@ -80,7 +113,10 @@ class StoredMatrix:
         if self.scales is None:
             return weight.astype(np.float32)
         zeros = self.format.zero if self.zeros is None else self.zeros[rows, groups, None]
-        codes, scales = unpack_codes(weight, self.format.bits), self.scales[rows, groups, None]
+        codes, scales = (
+            unpack_codes(weight, self.format.bits)[..., : self.format.group],
+            self.scales[rows, groups, None],
+        )
         if self.format.exponent_bits:
             codes = codes.view(_SMALL_FLOATS[self.format.exponent_bits])
         if scales.dtype == np.uint8:
@@ -96,25 +132,21 @@ class StoredMatrix:
         return self.values(groups=slice(group, group + 1))[:, place]
 
 
-def dequantised(tensors: Mapping[str, Array]) -> dict[str, Array]:
-    """The same tensors, with each matrix of a quantised checkpoint as a weight in float32. Graphs take them so."""
-    result = dict(tensors)
-    for name, _, kind in (key.rpartition(".") for key in tensors):
-        if kind in QUANTISED and f"{name}.shape" in tensors:
-            matrix = StoredMatrix.named(name, tensors, *shaped(tensors, f"{name}.shape", 2).tolist())
-            for part in (kind, "scales", "zeros", "shape"):
-                result.pop(f"{name}.{part}", None)
-            result[f"{name}.weight"] = matrix.values()
-    return result
-
-
 def shaped(tensors: Mapping[str, Array], name: str, *shape: int) -> Array:
     if name not in tensors or tensors[name].shape != shape:
         raise ValueError(f"it has no tensor {name} of shape {list(shape)}")
     return tensors[name]
 
 
+def pack_codes(codes: Array, bits: int) -> Array:
+    """[..., codes] -> [..., bytes], with each byte filled from its low bits up."""
+    if bits == 8:
+        return codes
+    pairs = np.pad(codes, [*[(0, 0)] * (codes.ndim - 1), (0, codes.shape[-1] % 2)])
+    packed: Array = pairs[..., ::2] | pairs[..., 1::2] << 4
+    return packed
+
+
 def unpack_codes(packed: Array, bits: int) -> Array:
     """[..., bytes] -> [..., codes]"""
-    codes: Array = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
-    return codes.reshape(*packed.shape[:-1], -1)
+    return packed if bits == 8 else np.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:-1], -1)

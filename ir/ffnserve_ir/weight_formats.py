@@ -18,14 +18,16 @@ class WeightFormat(NamedTuple):
     tolerance: float  # At this precision, rounding explains a row's relative error up to here. More is a fault.
     group: int = 0  # This many neighbours in a row share a scale. It is 0 for floats.
     zero: int | None = None  # If it is None, each group of codes has a zero of its own.
-    is_exact: bool = False  # The codes are a checkpoint's own. They are widened to floats, and no input is rounded.
+    is_prequantised: bool = (
+        False  # The codes are a checkpoint's own. They are widened to floats, and no input is rounded.
+    )
     exponent_bits: int = 0  # If it is not 0, a code is a small float with a sign, and not an integer.
     scale_type: np.dtype[Any] = np.dtype("float32")  # In uint8, a scale b stands for 2 ** (b - 127).
 
     @property
     def is_integer(self) -> bool:
         """Whether its products are made in integers."""
-        return self.group > 0 and not self.is_exact
+        return self.group > 0 and not self.is_prequantised
 
     @property
     def is_half(self) -> bool:
@@ -47,10 +49,10 @@ FP32 = FORMATS["fp32"]
 QUANTISED: dict[str, WeightFormat] = {
     row.name: row
     for row in (
-        WeightFormat("fp8", 8, np.dtype("uint8"), FP32.tolerance, zero=0, is_exact=True, exponent_bits=4),
-        WeightFormat("mxfp4", 4, np.dtype("uint8"), FP32.tolerance, zero=0, is_exact=True, exponent_bits=2),
-        WeightFormat("int8", 8, np.dtype("uint8"), FP32.tolerance, zero=128, is_exact=True),
-        WeightFormat("int4", 4, np.dtype("uint8"), FP32.tolerance, zero=8, is_exact=True),
+        WeightFormat("fp8", 8, np.dtype("uint8"), FP32.tolerance, zero=0, is_prequantised=True, exponent_bits=4),
+        WeightFormat("mxfp4", 4, np.dtype("uint8"), FP32.tolerance, zero=0, is_prequantised=True, exponent_bits=2),
+        WeightFormat("int8", 8, np.dtype("uint8"), FP32.tolerance, zero=128, is_prequantised=True),
+        WeightFormat("int4", 4, np.dtype("uint8"), FP32.tolerance, zero=8, is_prequantised=True),
     )
 }
 QUANTISED_GROUPS = (8, 16, 32, 64, 128, 256, 512)

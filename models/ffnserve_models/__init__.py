@@ -1,8 +1,9 @@
 """Feed-forward blocks as ordinary PyTorch modules, and readers that fill them from checkpoints."""
 
+from ffnserve_ir.routing import Routing
+
 from .blocks.feed_forward import Block, FeedForward
 from .blocks.gmlp import GMLP, SpatialGatingUnit
 from .blocks.mixture import MixtureOfExperts
-from .blocks.routing import Routing
 
 __all__ = ["GMLP", "Block", "FeedForward", "MixtureOfExperts", "Routing", "SpatialGatingUnit"]

@@ -45,19 +45,25 @@ def test_the_base_block_matches_float64_and_two_convolutions(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("build", "stages"),
+    ("build", "ops"),
     [
-        (lambda: Block(FeedForward(8, 16, "reglu"), "layer", "sandwich", layer_scale=1), "pre up down post"),
-        (lambda: Block(FeedForward(8, 16, "quick_gelu", 5), "rms", "post", residual=False), "up down post"),
-        (lambda: Block(FeedForward(8, 16, "silu", bias=False), None, residual=False), "up down"),
+        (
+            lambda: Block(FeedForward(8, 16, "reglu"), "layer", "sandwich", layer_scale=1),
+            "norm linear linear relu mul linear norm constant mul add",
+        ),
+        (
+            lambda: Block(FeedForward(8, 16, "quick_gelu", 5), "rms", "post", residual=False),
+            "linear quick linear norm",
+        ),
+        (lambda: Block(FeedForward(8, 16, "silu", bias=False), None, residual=False), "linear silu linear"),
     ],
 )
-def test_only_the_stages_that_do_something_are_stored(tmp_path, build, stages):
+def test_a_block_is_only_the_operations_that_do_something(tmp_path, build, ops):
     block, x = randomised(build()), rows(9, 8)
     with hosted(export(block, tmp_path / "m")) as server:
         assert row_error(server.transform("m", x), computed(block, x)) < 1e-5
         assert row_error(server.transform("m", x, query="part=mlp"), computed(block.mlp, x)) < 1e-5
-    assert read_manifest(tmp_path / "m").layers[0].parts["block"] == stages.split()
+    assert [node.name.partition("_")[0] for node in read_manifest(tmp_path / "m").layers[0].graph.nodes] == ops.split()
 
 
 @pytest.mark.parametrize(
@@ -99,9 +105,7 @@ def test_a_module_that_mixes_positions_is_refused(tmp_path, module):
 
 def test_a_module_that_works_along_axis_1_is_served_as_it_computes_on_rows(tmp_path):
     module, x = Function(lambda inner, x: nn.functional.normalize(x + inner(x))), rows(2, 5, 8)
-    with pytest.warns(UserWarning, match="along axis 1.*seq_len"):
-        export(module, tmp_path / "m", d_in=8)
-    with hosted(tmp_path / "m") as server:
+    with hosted(export(module, tmp_path / "m", d_in=8)) as server:
         assert row_error(server.transform("m", x).reshape(10, 8), computed(module, x.reshape(10, 8))) < 1e-5
 
 
@@ -138,8 +142,8 @@ def test_a_config_of_an_unexpected_form_gives_one_line(tmp_path, checkpoint, cha
         (Function(lambda inner, x: (inner(x), x)), {"d_in": 8}, "returns tuple"),
         (Function(lambda inner, x: inner(x) + torch.rand(8)), {"d_in": 8}, "different answer each time"),
         (Function(lambda inner, x: inner(x) if x.sum() > -1e9 else x), {"d_in": 8}, "cannot export"),
-        (Function(lambda inner, x: inner(x) + torch.onnx.is_in_onnx_export()), {"d_in": 8}, "differs from PyTorch"),
-        (Function(lambda inner, x: torch.stack([*map(inner, x)])), {"d_in": 8}, "other than the traced|cannot"),
+        (Function(lambda inner, x: inner(x) + torch.compiler.is_exporting()), {"d_in": 8}, "differs from PyTorch"),
+        (Function(lambda inner, x: torch.stack([*map(inner, x)])), {"d_in": 8}, "depends on the number of rows"),
     ],
 )
 def test_a_failed_export_says_why_and_leaves_the_previous_model(tmp_path, repository, module, options, phrase):
@@ -158,9 +162,8 @@ def test_a_model_is_replaced_only_by_force_and_other_folders_never(tmp_path, rep
         export(modules["narrow"], tmp_path, force=True)
     export(modules["narrow"], folder, force=True)
     manifest = read_manifest(folder)
-    # The same module gives the same bytes, except for the answers, whose last bits depend on the CPU.
-    committed = read_manifest(repository / "narrow")
-    assert (manifest.fingerprint, manifest.layers[0].stages) == (committed.fingerprint, committed.layers[0].stages)
+    earlier = read_manifest(repository / "narrow")
+    assert manifest.to_json() == earlier.to_json()
     assert 0 < manifest.measured_error.max < 1e-5
     assert {path.name for path in folder.iterdir()} == manifest.files() | {"manifest.json"}
     assert not any(str(ROOT).encode() in path.read_bytes() for path in folder.iterdir())

@@ -1,18 +1,20 @@
 """Folders that earlier releases wrote still open. Never export them again: a new format gets a folder of its own."""
 
-import copy
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
-from ffnserve import Client, sources
+from ffnserve import Client, LocalClient, sources
 from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_ir.folder.manifest import FORMAT_VERSION, MANIFEST, read_manifest
 from ffnserve_ir.weight_formats import FORMATS
+from ffnserve_models import FeedForward
 from ffnserve_models.readers.sources.files import Files
 from tests.support import ROOT, hosted, row_error
 
@@ -54,10 +56,23 @@ def test_format_2_gives_what_pytorch_gave(engine):
             assert row_error(y, expected) < FORMATS[model["precision"]].tolerance
 
 
-def test_a_source_keeps_the_fingerprint_that_format_1_gave_it(tmp_path, modules):
-    """The first module's weights are now stored in bf16, and format 1 stored them in fp32."""
-    narrow = read_manifest(export(copy.deepcopy(modules["narrow"]).bfloat16(), tmp_path / "a"))
-    assert (narrow.fingerprint, narrow.layers[0].storage) == ("4a0c79b33e709d78054c732826978581", "bf16")
+@pytest.mark.parametrize("name", ["coder", "half", "int4", "int8", "mixture", "narrowed"])
+def test_format_2_stays_on_the_kernels_with_its_neurons_and_halves(name):
+    with LocalClient(FORMAT_2 / name) as client, np.load(FORMAT_2 / "answers.npz") as answers:
+        info, x = client.describe(name), answers["x"][0]
+        layer, y = info["layers"][0], client.transform(name, x, part="mlp")
+        assert info["engine"] == "kernels" and len(client.neuron(name, layer["d_hidden"] - 1)["reads"]) == layer["d_in"]
+        if not layer["experts"]:
+            assert np.array_equal(client.transform(name, client.transform(name, x, part="up"), part="down"), y)
+
+
+def test_a_sources_fingerprint_depends_on_no_library(tmp_path):
+    """A caller may have pinned one. So these may change only with what the source computes."""
+    ours, own = FeedForward(4, 6), nn.Sequential(nn.Linear(4, 6), nn.Softsign(), nn.Linear(6, 4))
+    for module, fingerprint in ((ours, "73ee2e2f81d0b30e62a0c306857c8135"), (own, "d6c5a5ed7b3b9bd18a1f2ab3ae29cd36")):
+        for weight in module.parameters():
+            weight.data = torch.arange(weight.numel()).view(weight.shape) / 8 - 1
+        assert read_manifest(export(module, tmp_path / "a", d_in=4, force=True)).fingerprint == fingerprint
     coder = export_checkpoint(Files(str(FORMAT_1.with_name("sparse_coders")), "standard"), tmp_path / "b")
     assert coder.fingerprint == "244c717f7567073957c0ef1fd671b2fd"
 
@@ -80,7 +95,7 @@ def test_serve_does_not_reuse_an_export_that_other_readers_made(tmp_path, monkey
     copied = SimpleNamespace(origin=readers / "__init__.py")
     monkeypatch.setattr(sources, "find_spec", lambda name: copied if name == readers.name else find_spec(name))
     assert sources._cache("export", "a") == before
-    (readers / "families.py").write_text("")
+    (readers / "readers/families/table.py").write_text("")
     assert sources._cache("export", "a") != before
 
 

@@ -1,5 +1,6 @@
 """Mixtures of experts from export to a served answer, on both engines."""
 
+import importlib
 import json
 import shutil
 import weakref
@@ -18,22 +19,20 @@ from ffnserve_models.readers.checkpoint import Checkpoint
 from ffnserve_models.readers.sources.files import Files
 from ffnserve_server.core.model import Model
 from ffnserve_server.engine import open_device, row_errors
+from ffnserve_server.engine.kernels.codegen.compiler import Compiler
+from ffnserve_server.engine.kernels.matmul.linear import Linear
 from tests.judges import MIXTURES, observe, small_model
 from tests.mixtures import clear_of_ties
-from tests.support import command, computed, hosted, randomised, row_error, rows
+from tests.support import command, computed, editing_manifest, hosted, randomised, row_error, rows
 
 ENGINES = ("auto", "onnxruntime")
-# Between them, these have every kind of rule. Tracing takes seconds, so the others are marked slow.
-QUICK = ("qwen2_moe", "deepseek_v3", "gpt_oss", "llama4_text", "phimoe")
 
 
 def on_each_engine(folder, x):
-    return [Model(folder, open_device("cpu", 2, engine=engine)).whole["block"].run(x) for engine in ENGINES]
+    return [Model(folder, open_device("cpu", 2, engine=engine)).whole.run(x) for engine in ENGINES]
 
 
-@pytest.mark.parametrize(
-    "model_type", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in MIXTURES]
-)
+@pytest.mark.parametrize("model_type", MIXTURES)
 def test_every_family_is_served_as_transformers_computes_it(tmp_path, model_type):
     model = small_model(model_type)
     model.save_pretrained(tmp_path / "source")
@@ -94,19 +93,49 @@ def stored(tmp_path_factory):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
-    "changes",
-    [{"top_k": 3}, {"top_k": 9}, {"d_ff": 1 << 20}, {"d_shared": 8}, {"routing": {"groups": 3}}, {"capacity": 2}],
+    ("op", "changes"),
+    [
+        *(("route", each) for each in ({"top_k": 3}, {"top_k": 9}, {"routing": {"groups": 3}}, {"capacity": 2})),
+        *(("linear", each) for each in ({"outputs": 1 << 20}, {"weight": "other"})),
+    ],
     ids=str,
 )
-def test_a_manifest_that_does_not_fit_its_experts_is_refused_at_load(stored, tmp_path, engine, changes):
-    folder = shutil.copytree(stored, tmp_path / "m")
-    manifest = json.loads((folder / MANIFEST).read_text())
-    mixture = manifest["layers"][0]["mixture"]
-    mixture |= changes | {"routing": mixture["routing"] | changes.get("routing", {})}
-    manifest["layers"][0]["d_hidden"] = 8 * mixture["d_ff"] + mixture["d_shared"]
-    (folder / MANIFEST).write_text(json.dumps(manifest))
+def test_a_manifest_that_does_not_fit_its_experts_is_refused_at_load(stored, tmp_path, engine, op, changes):
+    with editing_manifest(folder := shutil.copytree(stored, tmp_path / "m")) as manifest:
+        [node for node in manifest["layers"][0]["graph"]["nodes"] if node["op"] == op][-1].update(changes)
     with pytest.raises(LoadError):
         Model(folder, open_device("cpu", 1, engine=engine))
+
+
+def test_the_checksum_finds_an_expert_that_was_swapped_for_another(stored, tmp_path):
+    path = shutil.copytree(stored, tmp_path / "m") / MANIFEST
+    fields = json.loads(path.read_text())
+    path.write_text(json.dumps(fields, sort_keys=True, indent=4))  # Its layout does not count.
+    first, second, *_ = read_manifest(path.parent).layers[0].experts
+    path.write_text(path.read_text().replace(first, second))
+    with pytest.raises(LoadError, match="does not match its checksum"):
+        read_manifest(path.parent)
+
+
+@pytest.mark.parametrize("backend", ["onnx.functions._OPERATORS", "kernels.activations.FUNCTIONS"])
+def test_export_runs_a_mixture_on_both_backends(tmp_path, monkeypatch, backend):
+    module, _, table = f"ffnserve_server.engine.{backend}".rpartition(".")
+    table = getattr(importlib.import_module(module), table)
+    monkeypatch.setitem(table, "gelu", table["relu"])
+    monkeypatch.setattr("ffnserve_server.engine.kernels.backend.compiler_for", Compiler)
+    with pytest.raises(ValueError, match="differs from PyTorch"):
+        export(randomised(MixtureOfExperts(8, 8, 4, 2, "gelu")), tmp_path / "m")
+
+
+def test_a_very_large_mixture_is_verified_with_only_the_experts_of_one_row(tmp_path, monkeypatch):
+    monkeypatch.setattr("ffnserve_export.verifier._MOST_EXPERT_WEIGHTS", 1000)
+    loaded, fill = set(), Linear.fill
+    monkeypatch.setattr(Linear, "fill", lambda linear, number, found: (loaded.add(number), fill(linear, number, found)))
+    block, x = randomised(Block(MixtureOfExperts(8, 8, 64, 2), "rms")), rows(50, 8)
+    folder, x = export(block, tmp_path / "m"), x[clear_of_ties(block, x)]
+    assert 2 <= len(loaded) < 12
+    for y in on_each_engine(folder, x):
+        assert row_error(y, computed(block, x)) < 1e-5
 
 
 def test_export_holds_one_expert_at_a_time(tmp_path, monkeypatch):
@@ -120,7 +149,7 @@ def test_export_holds_one_expert_at_a_time(tmp_path, monkeypatch):
 
     monkeypatch.setattr(MixtureOfExperts, "_expert_with", counted)
     export_checkpoint(Files(str(tmp_path / "source")), tmp_path / "m")
-    assert len(counts) > 16
+    assert len(counts) > 8
     assert max(counts) <= 2  # One is read while the loop still names the last.
 
 

@@ -15,7 +15,7 @@ from ffnserve_ir.weight_formats import FORMATS, Precision
 from ffnserve_models import FeedForward
 from ffnserve_models.readers.sources.files import Files
 from tests.judges import observe
-from tests.support import SMOL, TEXT, command, computed, hosted, row_error, rows
+from tests.support import SMOL, TEXT, command, computed, editing_manifest, hosted, row_error, rows
 
 
 def size(folder):
@@ -98,7 +98,8 @@ def test_a_model_that_differs_from_its_stored_answers_is_kept_out_of_service(tmp
     old = read_manifest(folder).layers[0].reference.outputs["block"]
     np.save(folder / "new.npy", np.load(folder / old) * 1.0001)
     new = (folder / "new.npy").rename(folder / content_name(folder / "new.npy")).name
-    (folder / "manifest.json").write_text((folder / "manifest.json").read_text().replace(old, new))
+    with editing_manifest(folder) as manifest:
+        manifest["layers"][0]["reference"]["outputs"]["block"] = new
     with hosted(tmp_path) as server:
         server.get("/v1/models/narrow").refused(404, "unknown_model", "differs from PyTorch's stored answers")
         assert server.get("/v1/models/block").status == 200

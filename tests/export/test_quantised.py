@@ -126,7 +126,7 @@ def test_a_quantised_checkpoint_reads_as_its_library_widens_it(tmp_path, name):
     for (_, part), (x, y) in observe(model, **sample_inputs(model)).items():
         assert row_error(computed(block if part == "block" else block.mlp, x), y) < 1e-5
     first = block.mlp.experts[0] if hasattr(block.mlp, "experts") else block.mlp
-    assert kind in (quantised_form(first.up_proj).kind, "fp32")
+    assert kind in (quantised_form(first.up_proj).format.name, "fp32")
 
 
 @pytest.mark.parametrize("name", ["W4A16_ASYM", "mxfp4", "fp8 experts", "fp8 in some experts"])
@@ -135,7 +135,7 @@ def test_it_is_served_at_its_stored_size_on_both_engines(tmp_path, name):
     model, manifest = build(tmp_path), export_checkpoint(Files(str(tmp_path)), tmp_path / "m")
     theirs = sum(tensor.nbytes for key, tensor in load_file(tmp_path / "model.safetensors").items() if ".mlp." in key)
     ours = sum((tmp_path / "m" / file).stat().st_size for file in manifest.files() if file.endswith(".safetensors"))
-    assert (ours < 1.3 * theirs) == (kind != "fp32")  # Headers and padding weigh much in so small a model.
+    assert ours < 1.3 * theirs  # Headers and padding weigh much in so small a model.
     mlp, weights = Checkpoint(Files(str(tmp_path))).read("0").mlp, []
     for engine in ("auto", "onnxruntime"):
         with hosted(tmp_path / "m", engine=engine) as server, Client(server.url) as client:

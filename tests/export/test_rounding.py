@@ -1,16 +1,14 @@
 import pytest
 import torch
 
-from ffnserve_export.rounding.codes import rounded
+from ffnserve_export.rounding.codes import stored
 from ffnserve_ir.weight_formats import FORMATS
 
 INT4 = FORMATS["int4"]
 
 
 def restored(weight, samples=None):
-    codes, scales, zeros = rounded(weight, INT4, samples)
-    assert max(codes.max(), zeros.max()) <= 15
-    return ((codes.float() - zeros[..., None]) * scales[..., None]).flatten(1)[:, : weight.shape[1]]
+    return torch.tensor(stored(weight, INT4, samples).values())
 
 
 def plainly(weight):

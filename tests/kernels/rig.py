@@ -5,25 +5,24 @@ import ctypes
 import math
 import mmap
 from contextlib import contextmanager
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from ffnserve_export.frontends.blocks import formula_of
-from ffnserve_export.mixtures import described
-from ffnserve_export.rounding.codes import packed, rounded
-from ffnserve_export.storing import TORCH_TYPES
+from ffnserve_export.frontends.blocks import convert_feed_forward
+from ffnserve_export.frontends.converter import Options
+from ffnserve_export.rounding.codes import stored
+from ffnserve_ir.rewrites import Variant, variants
+from ffnserve_ir.tensors import Tensors
 from ffnserve_ir.weight_formats import FORMATS
-from ffnserve_models import FeedForward, MixtureOfExperts
+from ffnserve_models import FeedForward
 from ffnserve_server.engine.cpu import Cpu
 from ffnserve_server.engine.kernels import program
 from ffnserve_server.engine.kernels.codegen import memory
 from ffnserve_server.engine.kernels.codegen.target import Target
-from ffnserve_server.engine.kernels.feed_forward import FeedForwardKernels
-from ffnserve_server.engine.kernels.mixture import MixtureKernels
 
 HOST = Target.host()
 NEON = Target("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
@@ -57,44 +56,52 @@ def rigged(target=HOST, side="last"):
         yield
 
 
-def on_kernels(block, storage="fp32", threads=1):
-    """The block's kernels, and a float64 copy of it whose matrices have the values that were stored."""
-    exact, mlp, kernels = copy.deepcopy(block).double(), getattr(block, "mlp", block), Cpu(threads).kernels
-    spec = SimpleNamespace(d_in=mlp.d_model, d_out=mlp.d_out, d_hidden=mlp.d_ff, formula=formula_of(block))
-    if not isinstance(mlp, MixtureOfExperts):
-        tensors = {name.removeprefix("mlp."): tensor for name, tensor in _stored(exact, FORMATS[storage]).items()}
-        return FeedForwardKernels(kernels, spec, spec.formula, tensors), exact
-    experts = [_stored(expert, FORMATS[storage]) for expert in getattr(exact, "mlp", exact)._every_expert()]
-    spec.storage, spec.mixture = storage, described(mlp, ["0" * 32 + ".safetensors"] * len(experts))
-    state = block.state_dict(prefix="mlp." if block is mlp else "")
-    return MixtureKernels(kernels, spec, {name: state[name].numpy() for name in state}, experts.__getitem__), exact
+class Compiled(NamedTuple):
+    programs: dict
+    matrices: dict
 
 
-def _stored(exact, weight_format):
-    """The module's tensors as a folder holds them. Its matrices are changed to the values that were stored."""
-    tensors = {}
+def compiled(graph, tensors, threads=1, engine="auto", is_sequence=False):
+    graphs = variants(graph)
+    backend = Cpu(threads, engine).backend_for(graph, is_only_layer=False)
+    assert (backend.name == "kernels") == (engine == "auto")
+    programs, matrices = backend.compile(list(graphs.values()), tensors, is_sequence)
+    return Compiled(dict(zip(graphs, programs, strict=True)), matrices)
+
+
+@torch.no_grad()
+def on_kernels(block, storage="fp32", threads=1, engine="auto"):
+    """The block's programs, and a float64 copy of it whose matrices have the values that were stored."""
+    layer, exact = convert_feed_forward(block, Options(identifies=False)), copy.deepcopy(block).double()
+
+    def in_storage(tensors):
+        for key, array in dict(tensors).items():
+            if array.ndim == 2 and not key.startswith("mlp."):
+                tensors |= stored(torch.tensor(array.astype("f4")), FORMATS[storage]).tensors(
+                    key.removesuffix(".weight")
+                )
+        return tensors
+
     for name, parameter in exact.named_parameters():
-        values = parameter.detach().float()
-        if values.ndim == 1:
-            tensors[name] = values.numpy()
-        elif weight_format.is_integer:
-            codes, scales, zeros = rounded(values, weight_format)
-            stem = name.removesuffix("weight")
-            tensors |= {name: packed(codes, weight_format.bits).numpy(), f"{stem}scales": scales.numpy()}
-            if zeros is not None:
-                tensors[f"{stem}zeros"] = packed(zeros, weight_format.bits).numpy()
-            centred = codes.double() - (weight_format.zero if zeros is None else zeros[..., None].double())
-            parameter.data = (centred * scales[..., None]).flatten(1)[:, : values.shape[1]]
-        else:
-            parameter.data = values.to(TORCH_TYPES[weight_format.name]).double()
-            tensors[name] = parameter.data.float().numpy().astype(weight_format.dtype)
-    return tensors
+        if parameter.ndim == 2 and "router" not in name and "shared_gate" not in name:
+            parameter.data = torch.tensor(stored(parameter.float(), FORMATS[storage]).values()).double()
+    experts = list(map(in_storage, layer.converter.experts))
+    return compiled(
+        layer.graph, Tensors(in_storage(layer.converter.tensors), experts.__getitem__, storage), threads, engine
+    ), exact
+
+
+def setting(places, values):
+    """The edits that set these neurons."""
+    return {"places": np.array(places), "changes": np.stack([np.zeros(len(values)), values], 1).astype("f4")}
 
 
 def run(layer, x, part="block", **extras):
     rows = memory.allocate(x.shape, np.float32)
     rows[:] = x
-    return layer.program(part, edits="places" in extras, reads="chosen" in extras).run(rows, **extras)
+    return layer.programs[Variant(part, "places" in extras, "neurons" if "chosen" in extras else "output")].run(
+        rows, **extras
+    )
 
 
 def hidden_layer(layer, x, d_hidden, part="block", **extras):

@@ -11,14 +11,29 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from llvmlite import binding
 
+from ffnserve_export.frontends.blocks import convert_gmlp
+from ffnserve_export.frontends.converter import Options
+from ffnserve_ir.tensors import Tensors
 from ffnserve_ir.weight_formats import FORMATS
-from ffnserve_models import Block, FeedForward, MixtureOfExperts, Routing
+from ffnserve_models import GMLP, Block, FeedForward, MixtureOfExperts, Routing
 from ffnserve_models.blocks.feed_forward import ACTIVATIONS, GATED, PLACEMENTS
 from ffnserve_models.blocks.sparse import NORMALISATIONS, SparseCoder, SparseMLP
 from ffnserve_server.engine import row_errors
 from ffnserve_server.engine.kernels.codegen.compiler import Compiler
 from ffnserve_server.engine.kernels.codegen.target import Target
-from tests.kernels.rig import HOST, NEON, TARGETS, hidden_layer, in_float64, on_kernels, passing_through, rigged, run
+from tests.kernels.rig import (
+    HOST,
+    NEON,
+    TARGETS,
+    compiled,
+    hidden_layer,
+    in_float64,
+    on_kernels,
+    passing_through,
+    rigged,
+    run,
+    setting,
+)
 from tests.support import ROOT, randomised, row_error, rows
 
 # Around the edges of vectors, panels, groups and runs, and anywhere between.
@@ -62,13 +77,14 @@ def test_any_block_matches_float64_with_its_neurons_and_edits(target, storage, b
             (run(layer, x), exact),
             (run(layer, x, "mlp"), exact.mlp),
             (hidden_layer(layer, x, d_ff), lambda x: exact.mlp._up(exact._before(x))),
-            (run(layer, x, places=np.array([place]), values=np.array([3.0])), edited),
+            (run(layer, x, **setting([place], [3.0])), edited),
         ]
     for actual, function in found:
         assert row_errors(actual, in_float64(function, x)).max() < tolerance(storage)
-    weights, neuron = layer.neuron_weights(0), place % d_ff
-    assert np.allclose(weights.up.row(neuron), exact.mlp.up_proj.weight[neuron].detach(), rtol=1e-6, atol=0)
-    assert np.allclose(weights.down.column(neuron), exact.mlp.down_proj.weight[:, neuron].detach(), rtol=1e-6, atol=0)
+    (up, _), (down, _) = (layer.matrices[name, False](0) for name in ("up_proj", "down_proj"))
+    neuron = place % d_ff
+    assert np.allclose(up.row(neuron), exact.mlp.up_proj.weight[neuron].detach(), rtol=1e-6, atol=0)
+    assert np.allclose(down.column(neuron), exact.mlp.down_proj.weight[:, neuron].detach(), rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -191,16 +207,17 @@ with rig.rigged():
 def test_every_kernel_compiles_for_neon(monkeypatch):
     objects = []
     monkeypatch.setattr(Compiler, "_link", lambda _, code, name: objects.append(code) or len(objects))
-    monkeypatch.setattr("ffnserve_server.engine.kernels.program.compiler_for", Compiler)
+    monkeypatch.setattr("ffnserve_server.engine.kernels.backend.compiler_for", Compiler)
     blocks = [Block(FeedForward(40, 40, name), "layer", "sandwich", layer_scale=1) for name in ("geglu", "silu")]
     blocks += [SparseCoder(SparseMLP(8, 40, 8, jump, 2), "layer_norm", True, True, True) for jump in (False, True)]
-    with rigged(NEON):
+    with rigged(NEON), torch.no_grad():
         for block, storage in [*((blocks[0], name) for name in FORMATS), *((block, "bf16") for block in blocks[1:])]:
-            on_kernels(block, storage)[0].program("block", edits=True)
+            on_kernels(block, storage)
         for rule in (Routing("sparse_mixer"), Routing("sigmoid", choice_bias=True, groups=2, group_best=2)):
             mixture = MixtureOfExperts(8, 40, 4, 2, routing=rule, d_shared=8, shared_gate=True, clamp=(1.7, 7.0))
-            for reads in (False, True):
-                on_kernels(mixture, "bf16")[0].program("block", edits=True, reads=reads)
+            on_kernels(mixture, "bf16")
+        gmlp = next(convert_gmlp(GMLP(8, 16, 4, attention_dim=4), Options()))
+        compiled(gmlp.graph, Tensors(gmlp.converter.tensors), is_sequence=True)
     aarch64 = (183).to_bytes(2, "little")
     assert len(objects) > 30
     assert all(code[:4] == b"\x7fELF" and code[18:20] == aarch64 for code in objects)

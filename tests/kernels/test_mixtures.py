@@ -9,10 +9,11 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from ffnserve_ir.rewrites import Variant
 from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import Block, MixtureOfExperts, Routing
 from ffnserve_server.engine import row_errors
-from tests.kernels.rig import TARGETS, hidden_layer, in_float64, on_kernels, rigged, run
+from tests.kernels.rig import TARGETS, hidden_layer, in_float64, on_kernels, rigged, run, setting
 from tests.mixtures import choices, clear_of_ties, inside
 from tests.support import randomised, rows
 
@@ -41,7 +42,7 @@ def mixtures(draw):
     return randomised(Block(mlp, "rms"))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [*TARGETS, "onnxruntime"])
 @settings(max_examples=40)
 @given(
     mixtures(),
@@ -51,22 +52,24 @@ def mixtures(draw):
     st.sampled_from(["first", "last"]),
 )
 def test_any_mixture_matches_float64_with_its_choices_neurons_and_edits(target, block, storage, tokens, threads, side):
+    engine = "onnxruntime" if target == "onnxruntime" else "auto"
+    storage = "bf16" if engine != "auto" and FORMATS[storage].is_integer else storage  # It rounds inputs to 8 bits.
     x = rows(tokens, block.mlp.d_model)
     x = x[clear_of_ties(block, x) & clear_of_ties(block.mlp, x)]
     assume(len(x))
     d_hidden, random = sum(expert.d_ff for expert in block.mlp._every_expert()), np.random.default_rng(0)
     places = np.unique(random.integers(0, len(x) * d_hidden, 40))
-    edits = {"places": places, "values": random.standard_normal(len(places), np.float32)}
-    with rigged(TARGETS[target], side):
-        layer, exact = on_kernels(block, storage, threads)
-        hidden, y = inside(exact, x, zip(*divmod(places, d_hidden), edits["values"].tolist(), strict=True))
+    edits = setting(places, values := random.standard_normal(len(places), np.float32))
+    with rigged(TARGETS.get(target, TARGETS["host"]), side):
+        layer, exact = on_kernels(block, storage, threads, engine)
+        hidden, y = inside(exact, x, zip(*divmod(places, d_hidden), values.tolist(), strict=True))
         found = [
             (run(layer, x), in_float64(exact, x)),
             (run(layer, x, "mlp"), in_float64(exact.mlp, x)),
             (run(layer, x, **edits), y),
             (hidden_layer(layer, x, d_hidden, **edits), hidden),
         ]
-        pairs, (indices, weights) = layer.router("block").run(x), choices(exact, x)
+        pairs, (indices, weights) = layer.programs[Variant("block", gives="experts")].run(x), choices(exact, x)
     for actual, expected in found:
         assert row_errors(actual, expected).max() < (3e-4 if FORMATS[storage].is_integer else 1e-5)
     assert np.array_equal(np.sort(pairs[:, ::2]), np.sort(indices))
@@ -86,7 +89,9 @@ def test_the_weights_of_an_expert_that_no_token_chose_are_not_read():
     with rigged(side="first"):
         layer, exact = on_kernels(mlp)
         for expert in set(range(8)) - set(choices(mlp, x)[0].ravel()):
-            for panels in (layer._up._panels[expert], layer._down._panels[expert]):
+            for panels in (
+                layer.matrices[name, True].func.__self__._panels[expert] for name in ("up_proj", "down_proj")
+            ):
                 place = ctypes.c_void_p(panels.ctypes.data), ctypes.c_size_t(panels.nbytes)
                 assert (panels.nbytes % mmap.PAGESIZE, ctypes.CDLL(None).mprotect(*place, 0)) == (0, 0)
         assert row_errors(run(layer, x), in_float64(exact, x)).max() < 1e-5
@@ -100,5 +105,5 @@ def test_a_router_that_overflows_spoils_its_own_row_and_no_other(rule):
     x[:, :2], x[1, 0], x[2, 1], x[3, :2] = 0, 1e10, 1e10, 1e10
     with rigged():
         layer, _ = on_kernels(mlp)
-        for y in (run(layer, x), hidden_layer(layer, x, 64), layer.router("mlp").run(x)):
+        for y in (run(layer, x), hidden_layer(layer, x, 64), layer.programs[Variant("mlp", gives="experts")].run(x)):
             assert np.isfinite(y).all(axis=1).tolist() == [True, False, False, False, True]

@@ -8,15 +8,14 @@ import psutil
 import pytest
 from torch import nn
 
-from ffnserve import Client
+from ffnserve import Client, LocalClient
 from ffnserve_export import export
-from ffnserve_export.frontends.blocks import formula_of
 from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import Block, FeedForward
 from ffnserve_server.core.model import Model
 from ffnserve_server.engine.cpu import Cpu
 from tests.kernels.rig import rigged
-from tests.support import computed, hosted, row_error, rows, served, until
+from tests.support import ROOT, computed, hosted, randomised, row_error, rows, served, until
 
 ENGINES = ["auto", "onnxruntime"]
 
@@ -28,7 +27,7 @@ def test_every_precision_serves_on_either_engine_and_on_several_threads(lowered,
         client = Client(server.url)
         for name, x in (("block", rows(100, 8)), ("own", rows(100, 8)), ("amlp", rows(9, 12, 8))):
             info, expected = client.describe(name), computed(modules[name], x)
-            assert info["engine"] == ("kernels" if (name, engine) == ("block", "auto") else "onnxruntime")
+            assert info["engine"] == ("kernels" if name != "own" and engine == "auto" else "onnxruntime")
             assert (info["precision"], info["layers"][0]["storage"]) == (precision, precision)
             error = np.linalg.norm(client.transform(name, x) - expected) / np.linalg.norm(expected)
             assert error < FORMATS[precision].tolerance / 2
@@ -80,7 +79,7 @@ def with_tied_weights(block):
 
 
 def with_another_norm(block):
-    block.input_norm = nn.LayerNorm(8, elementwise_affine=False)
+    block.output_norm = nn.Sequential(nn.LayerNorm(8, elementwise_affine=False))
 
 
 def with_parametrised_weight(block):
@@ -91,19 +90,20 @@ def with_parametrised_weight(block):
     "alter",
     [with_hook, with_subclass, with_wrapped_projection, with_tied_weights, with_another_norm, with_parametrised_weight],
 )
-def test_a_block_that_has_been_altered_gets_no_formula(alter):
-    block = Block(FeedForward(8, 16, "swiglu"))
-    assert formula_of(block)
+def test_an_altered_block_keeps_its_parts_and_neurons_though_the_change_matters_only_on_large_rows(tmp_path, alter):
+    block, x = Block(FeedForward(8, 16, "swiglu"), "rms", "out"), rows(5, 8) * 1000
     alter(block)
-    assert formula_of(block) is None
+    with LocalClient(export(randomised(block), tmp_path / "m")) as client:
+        assert client.describe("m")["engine"] == "kernels"
+        for part, module in (("block", block), ("mlp", block.mlp), ("up", block.mlp._up)):
+            assert row_error(client.transform("m", x, part=part), computed(module, x)) < 1e-5
 
 
-def test_an_altered_block_is_served_from_its_graphs_though_export_never_sees_the_change_matter(tmp_path):
-    block, x = Block(FeedForward(8, 16), None, residual=False), rows(5, 8) * 1000
-    with_wrapped_projection(block)
-    with hosted(export(block, tmp_path / "m")) as server:
-        assert row_error(server.transform("m", x), computed(block, x)) < 1e-5
-        server.get("/v1/models/m/layers/0/neurons/0").refused(422, "no_hidden_layer", "no plain weights")
+def test_one_opaque_sequence_gets_every_thread_and_a_stack_starts_no_more(tmp_path):
+    export(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), tmp_path / "m", d_in=8, seq_len=6)
+    for folder, threads in ((tmp_path / "m", 3), (ROOT / "tests/export/format_2/amlp", 1)):
+        stages = Model(folder, Cpu(3)).whole.stages
+        assert {stage.session.get_session_options().intra_op_num_threads for stage in stages} == {threads}
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -125,7 +125,7 @@ def test_the_pool_passes_between_kernels_and_graphs_and_ends_with_its_device(rep
     before = psutil.Process().num_threads()
     with rigged():
         device = Cpu(4)
-        programs = [Model(repository / name, device).whole["block"] for name in ("block", "own")]
+        programs = [Model(repository / name, device).whole for name in ("block", "own")]
         expected = [program.run(rows(64, 8)) for program in programs]
         for _ in range(300):
             assert all(np.array_equal(each.run(rows(64, 8)), y) for each, y in zip(programs, expected, strict=True))

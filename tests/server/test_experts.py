@@ -1,7 +1,6 @@
 """Looking inside a mixture of experts, on both engines."""
 
 import asyncio
-import json
 import re
 import shutil
 
@@ -14,7 +13,7 @@ from ffnserve_export import export
 from ffnserve_models import Block, MixtureOfExperts, Routing
 from ffnserve_server.engine.cpu import Cpu
 from tests.mixtures import choices, clear_of_ties, inside
-from tests.support import NPY, Hold, computed, hosted, npy, randomised, row_error, rows
+from tests.support import NPY, Hold, computed, editing_manifest, hosted, npy, randomised, row_error, rows
 
 EXPERTS, D_FF, D_SHARED = 6, 5, 7
 D_HIDDEN = EXPERTS * D_FF + D_SHARED
@@ -126,9 +125,8 @@ def test_tokens_are_counted_for_each_expert_only_on_request(folder, block, x, en
 
 
 def test_a_models_only_layer_need_not_be_named(folder, x, tmp_path):
-    manifest = json.loads((shutil.copytree(folder, tmp_path / "third") / "manifest.json").read_text())
-    manifest["layers"][0]["name"], manifest["source_layers"] = "3", 4
-    (tmp_path / "third/manifest.json").write_text(json.dumps(manifest))
+    with editing_manifest(shutil.copytree(folder, tmp_path / "third")) as manifest:
+        manifest["layers"][0]["name"], manifest["source_layers"] = "3", 4
     with hosted(tmp_path) as server:
         for client in (Client(server.url), LocalClient(tmp_path)):
             with client:
@@ -138,13 +136,14 @@ def test_a_models_only_layer_need_not_be_named(folder, x, tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["auto", "onnxruntime"])
-@pytest.mark.parametrize("options", ["transform?scale=0:2", "transform?add=0:1&edit=1:1", "neurons?top_k=1"])
+@pytest.mark.parametrize("options", ["transform?scale=0:2", "transform?add=0:1&edit=1:1", "neurons"])
 def test_a_batch_is_cut_by_the_widest_tensor_of_every_program_that_it_runs(wide, engine, options, monkeypatch):
     monkeypatch.setattr(Cpu, "batch_values", 40_000)
     with hosted(wide, engine=engine) as server:
         (hold := Hold(monkeypatch)).release()
         assert server.post(f"/v1/models/wide/layers/0/{options}", npy(rows(100, 8)), NPY).status == 200
-    assert max(hold.batches) == (40_000 // (8 * 500),)
+    # Only reading needs the whole hidden layer. An edit is counted as 128 neurons of 16 values.
+    assert max(hold.batches) == (40_000 // (8 * 500 if options == "neurons" else 128 * 16),)
 
 
 def test_a_batch_is_cut_by_the_neurons_that_its_requests_name(wide, monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ffnserve_ir.folder.files import name_for
-from tests.support import computed, hosted, npy, row_error, rows, served
+from tests.support import computed, editing_manifest, hosted, npy, row_error, rows, served
 
 ENGINES = ["auto", "onnxruntime"]
 WEIGHT_ROUTES = ["/v1/models/block/layers/0/neurons/31", "/v1/models/amlp/layers/1/spatial"]
@@ -26,9 +26,8 @@ def with_tokens(folder, manifest, tokens=("a", "b"), ids=1, neurons=32):
 
 
 def changed(folder, change):
-    manifest = json.loads((folder / "manifest.json").read_text())
-    change(folder, manifest)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with editing_manifest(folder) as manifest:
+        change(folder, manifest)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -76,8 +75,12 @@ def test_copying_models_over_their_served_folders_never_harms_the_server(reposit
         assert server.process.poll() is None
 
 
-def in_layer(**fields):
-    return lambda _, manifest: manifest["layers"][0].update(fields)
+def in_graph(**fields):
+    return lambda _, manifest: manifest["layers"][0]["graph"].update(fields)
+
+
+def in_node(number, **fields):
+    return lambda _, manifest: manifest["layers"][0]["graph"]["nodes"][number].update(fields)
 
 
 def in_model(**fields):
@@ -85,14 +88,19 @@ def in_model(**fields):
 
 
 FAULTS = {
-    "fewer-neurons": ("block", in_layer(d_hidden=31)),
-    "more-neurons": ("block", in_layer(d_hidden=4096)),
-    "narrower-input": ("own", in_layer(d_in=4)),
-    "wider-input": ("block", in_layer(d_in=4096)),
-    "narrower-output": ("own", in_layer(d_out=4)),
-    "wider-output": ("block", in_layer(d_out=4096)),
-    "no-block": ("block", in_layer(parts={"mlp": ["up", "down"]})),
-    "unknown-setting": ("block", lambda _, manifest: manifest["layers"][0]["formula"].update(clip=7)),
+    "fewer-neurons": ("narrow", in_node(0, outputs=15)),
+    "more-neurons": ("narrow", in_node(0, outputs=4096)),
+    "uneven-gate": ("block", in_node(1, outputs=31)),
+    "narrower-input": ("own", in_graph(d_in=4)),
+    "wider-input": ("block", in_graph(d_in=4096)),
+    "narrower-output": ("own", in_node(0, outputs=4)),
+    "wider-output": ("narrow", in_node(-1, outputs=4096)),
+    "file-elsewhere": ("own", in_node(0, file="../block/manifest.json")),
+    "no-mlp": ("block", in_graph(mlp=None)),
+    "unknown-setting": ("block", in_node(0, clip=7)),
+    "unknown-operation": ("block", in_node(0, op="convolution")),
+    "unknown-value": ("block", in_node(1, inputs=["later"])),
+    "slice-past-the-end": ("amlp", in_node(4, stop=17)),
     "same-names": ("amlp", lambda _, manifest: manifest["layers"][1].update(name="0")),
     "too-long": ("amlp", in_model(max_length=13)),
     "no-length": ("amlp", in_model(max_length=None)),
@@ -115,8 +123,8 @@ def test_a_folder_that_would_fail_some_request_does_not_load(repository, tmp_pat
     assert not [failure for failure in listed["failed"] if "Error(" in failure["error"]]
 
 
-def test_a_formula_that_differs_from_the_stored_answers_does_not_load(repository, tmp_path):
+def test_a_graph_that_differs_from_the_stored_answers_does_not_load(repository, tmp_path):
     folder = shutil.copytree(repository / "block", tmp_path / "m")
-    changed(folder, lambda _, manifest: manifest["layers"][0]["formula"].update(activation="gelu"))
+    changed(folder, in_node(3, function="gelu"))
     with pytest.raises(ValueError, match="differs from PyTorch's stored answers"), hosted(folder):
         pass

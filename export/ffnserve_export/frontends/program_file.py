@@ -27,15 +27,18 @@ _TYPES = {
     4: torch.int32,
     5: torch.int64,
     12: torch.bool,
-    **dict.fromkeys((6, 7, 8, 13), torch.float32),  # A program is served in float32, whatever floats it was saved in.
+    6: torch.float16,
+    7: torch.float32,
+    8: torch.float64,
+    13: torch.bfloat16,
 }
-_STORED_FLOATS = {6: torch.float16, 8: torch.float64, 13: torch.bfloat16}
 _MEMORY_FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 4: torch.preserve_format}
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     f"_operator.{name}": getattr(operator, name)
     for name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "eq", "ne", "lt", "le", "gt", "ge")
 } | {"torch.sym_float": torch.sym_float, "torch.sym_max": torch.sym_max, "torch.sym_min": torch.sym_min}
 _WITHOUT_GRADIENTS = "torch.ops.higher_order.wrap_with_set_grad_enabled"
+_SCALAR_TYPES = "scalar types"  # Among a run's values, this has the type that each number stands for.
 _ADVICE = "if you trust the file, load it with torch.export.load and give that to ffnserve_export.export"
 
 
@@ -54,7 +57,7 @@ class ProgramFile(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         values = {name: getattr(self, f"weight_{number}") for number, name in enumerate(self._weight_names)}
-        y: Tensor = _run(self._graph, values | {self._input: x})[0]
+        y: Tensor = _run(self._graph, values | {self._input: x, _SCALAR_TYPES: self._types})[0]
         return y
 
     def _load(self, archive: zipfile.ZipFile) -> None:
@@ -73,8 +76,14 @@ class ProgramFile(nn.Module):
             )
         self._input = inputs[0]["as_tensor"]["name"]
         declared = self._graph["tensor_values"][self._input]
-        if _TYPES.get(declared["dtype"]) != torch.float32:
+        dtype = _TYPES.get(declared["dtype"], torch.int64)
+        if not dtype.is_floating_point:
             raise ExportError("its input is not of floats; it must take embeddings")
+        # A program that was saved in 16 bits is served in float32. Any other cast in it stays.
+        self._types = {
+            number: torch.float32 if each is dtype and dtype.itemsize == 2 else each for number, each in _TYPES.items()
+        }
+        self.declared_type = self._types[declared["dtype"]]
         self.shape = [size.get("as_int") for size in declared["sizes"]]
         stored = {
             name: (f"{root}/data/{kind}", entry)
@@ -87,7 +96,10 @@ class ProgramFile(nn.Module):
         for kind, spec in specs:
             if kind in ("parameter", "buffer", "tensor_constant"):
                 tensor = _tensor(archive, *stored[spec[f"{kind}_name"]])
-                self.register_buffer(f"weight_{len(self._weight_names)}", tensor)
+                self.register_buffer(
+                    f"weight_{len(self._weight_names)}",
+                    tensor.to(self.declared_type) if tensor.dtype is dtype else tensor,
+                )
                 self._weight_names.append(spec["arg"]["name"])
             elif kind != "user_input":
                 raise ExportError(f"it takes a {kind}, which is not a tensor; {_ADVICE}")
@@ -97,10 +109,10 @@ def _tensor(archive: zipfile.ZipFile, folder: str, entry: Json) -> Tensor:
     if entry["use_pickle"]:
         raise ExportError(f"it holds pickled objects, which could run code; {_ADVICE}")
     layout, content = entry["tensor_meta"], bytearray(archive.read(f"{folder}/{entry['path_name']}"))
-    stored_type = _STORED_FLOATS.get(layout["dtype"]) or _TYPES[layout["dtype"]]
+    stored_type = _TYPES[layout["dtype"]]
     values = torch.frombuffer(content, dtype=stored_type) if content else torch.zeros(0, dtype=stored_type)
     sizes, strides = ([number["as_int"] for number in layout[key]] for key in ("sizes", "strides"))
-    return values.to(_TYPES[layout["dtype"]]).as_strided(sizes, strides, layout["storage_offset"]["as_int"])
+    return values.as_strided(sizes, strides, layout["storage_offset"]["as_int"])
 
 
 def _run(graph: Json, values: dict[str, Any]) -> list[Any]:
@@ -109,7 +121,9 @@ def _run(graph: Json, values: dict[str, Any]) -> list[Any]:
         if node["target"] == _WITHOUT_GRADIENTS:
             inner = node["inputs"][1]["arg"]["as_graph"]["graph"]
             given = [_value(each["arg"], values) for each in node["inputs"][2:]]
-            results = _run(inner, {_name(each): value for each, value in zip(inner["inputs"], given, strict=True)})
+            results = _run(
+                inner, values | {_name(each): value for each, value in zip(inner["inputs"], given, strict=True)}
+            )
         elif node["outputs"]:  # A node with no output only checks the sizes and types that the program was saved for.
             result = _call(node["target"], [(each["name"], _value(each["arg"], values)) for each in node["inputs"]])
             results = list(result) if len(node["outputs"]) > 1 else [result]
@@ -162,7 +176,7 @@ def _value(argument: Json, values: dict[str, Any]) -> Any:
         case "as_tensors" | "as_sym_ints" | "as_sym_bools" | "as_sym_floats" | "as_optional_tensors":
             return [_value(each, values) for each in content]
         case "as_scalar_type":
-            return _TYPES[content]
+            return values[_SCALAR_TYPES][content]
         case "as_memory_format":
             return _MEMORY_FORMATS[content]
         case "as_layout":

@@ -1,4 +1,4 @@
-"""Rounds a matrix to an integer format.
+"""Stores a matrix at a precision.
 
 With 16 levels, plain rounding loses too much. So each group's scale and zero are searched for, and where sample inputs
 are at hand, each weight's error is made up by the weights that are rounded after it.
@@ -7,12 +7,12 @@ Frantar et al., "GPTQ: Accurate Post-Training Quantization for Generative Pre-tr
 https://arxiv.org/abs/2210.17323
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
-from ffnserve_ir.weight_formats import WeightFormat
+from ffnserve_ir.matrix import StoredMatrix, pack_codes
+from ffnserve_ir.weight_formats import FORMATS, FP32, WeightFormat
+from ffnserve_models.blocks.matrices import as_array
 
 # The search tries these multiples of the step that would just span a group.
 _STEP_FACTORS = (1.0, 1.05, 0.95, 0.9, 0.85, 0.8)
@@ -23,21 +23,41 @@ _DAMPING = 1.0
 _TINY = 1e-30
 
 
-class Rounded(NamedTuple):
-    codes: Tensor  # [outputs, groups, group] in uint8
-    scales: Tensor  # [outputs, groups]
-    zeros: Tensor | None  # [outputs, groups] in uint8, if the format has no fixed zero
+def lossless(weight: Tensor) -> list[WeightFormat]:
+    """The float formats that hold every value, narrowest first."""
+    halves = [FORMATS["bf16"], FORMATS["fp16"]]
+    return [
+        *(row for row in halves if all(_cast(part, row).float().equal(part) for part in (weight[:1], weight))),
+        FP32,
+    ]
 
 
-def rounded(weight: Tensor, weight_format: WeightFormat, samples: Tensor | None = None) -> Rounded:
+def stored(weight: Tensor, weight_format: WeightFormat, samples: Tensor | None = None) -> StoredMatrix:
     """`weight` is [outputs, inputs], and `samples` is [tokens, inputs]."""
+    if not weight_format.is_integer:
+        return StoredMatrix(weight_format, weight.shape[1], as_array(_cast(weight, weight_format)))
+    codes, scales, zeros = _rounded(weight.detach(), weight_format, samples)
+    packed = pack_codes(codes.numpy(), weight_format.bits)
+    return StoredMatrix(
+        weight_format, weight.shape[1], packed, scales.numpy(), None if zeros is None else zeros.numpy()
+    )
+
+
+def _cast(weight: Tensor, floats: WeightFormat) -> Tensor:
+    return weight.to(getattr(torch, floats.dtype.name))
+
+
+def _rounded(
+    weight: Tensor, weight_format: WeightFormat, samples: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The codes [outputs, groups, group], and each group's scale and any zero."""
     size, top = weight_format.group, 2**weight_format.bits - 1
     padding = (0, -weight.shape[1] % size)
     weight = nn.functional.pad(weight, padding)
     if weight_format.zero is not None:
         groups = weight.view(len(weight), -1, size)
         scales = groups.abs().amax(-1).clamp_min(_TINY) / (weight_format.zero - 1)
-        return Rounded((groups / scales[..., None]).round_().add_(weight_format.zero).to(torch.uint8), scales, None)
+        return (groups / scales[..., None]).round_().add_(weight_format.zero).to(torch.uint8), scales, None
     runs = weight.split(_RUN_INPUTS, dim=1)
     if samples is None:
         parts = [_round_apart(run.unflatten(1, (-1, size)), top) for run in runs]
@@ -45,15 +65,7 @@ def rounded(weight: Tensor, weight_format: WeightFormat, samples: Tensor | None 
         sample_runs = nn.functional.pad(samples, padding).split(_RUN_INPUTS, dim=1)
         parts = [_round_in_turn(run, some, size, top) for run, some in zip(runs, sample_runs, strict=True)]
     codes, scales, zeros = (torch.cat(pieces, dim=1) for pieces in zip(*parts, strict=True))
-    return Rounded(codes.to(torch.uint8), scales[..., 0], zeros[..., 0].to(torch.uint8))
-
-
-def packed(codes: Tensor, bits: int) -> Tensor:
-    """[..., codes] -> [..., bytes], with each byte filled from its low bits up."""
-    per_byte = 8 // bits
-    together = nn.functional.pad(codes, (0, -codes.shape[-1] % per_byte)).unflatten(-1, (-1, per_byte))
-    shifted: Tensor = together << torch.arange(0, 8, bits, dtype=torch.uint8)
-    return shifted.sum(-1, dtype=torch.uint8)
+    return codes.to(torch.uint8), scales[..., 0], zeros[..., 0].to(torch.uint8)
 
 
 def _codes(weights: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:

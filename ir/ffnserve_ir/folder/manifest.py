@@ -3,45 +3,80 @@
 import hashlib
 import json
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
+from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveInt, PrivateAttr, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PositiveInt,
+    PrivateAttr,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from ..errors import LoadError
-from ..formula import Formula
-from ..matrix import Array
-from ..mixture import Mixture, in_storage
-from ..weight_formats import FORMATS, Precision, Storage
-from .files import File, read_tensors
+from ..graph import Graph, Hidden, Mixture, Node
+from ..operations import OPERATIONS, Edit, Opaque, Operation, Read, Spatial
+from ..rewrites import Part
+from ..tensors import Tensors
+from ..weight_formats import Precision, Storage
+from .files import File, read_checked, read_tensors
+from .migration import migrated
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 _MAX_MANIFEST_BYTES = 64 << 20
-# Graph nodes whose names start so only work out shapes, and may stay on the CPU.
-SHAPE_NODE = "shape/"
 
 Kind = Literal["position_wise", "sequence"]
-Part = Literal["block", "mlp"]
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
-class Stage(BaseModel):
-    """A graph from `x` to `y`. It may also take `skip`, the layer's own input, and `mask`, true for real tokens."""
+class _StoredGraph(BaseModel, extra="forbid"):
+    d_in: PositiveInt
+    nodes: list[dict[str, Any]]  # Each has `name`, `op` and `inputs`, and then its operation's settings.
+    output: str
+    mlp: tuple[str, str] | None
+    hidden: tuple[Hidden, ...]
 
-    graph: File
-    weights: File | None = None
-    cpu_graph: File | None = None  # The CPU provider cannot compute in bf16, so it runs this in place of such a graph.
 
-    def graph_for(self, device: str) -> str:
-        return (self.cpu_graph if device == "cpu" else None) or self.graph
+def _read_graph(fields: Any) -> Graph:
+    if isinstance(fields, Graph):
+        return fields
+    stored, nodes = _StoredGraph.model_validate(fields), []
+    for node in map(dict, stored.nodes):
+        head = [node.pop(key, None) for key in ("name", "op", "inputs")]
+        name, kind, inputs = _adapter(tuple[str, str, tuple[str, ...]]).validate_python(head)
+        if OPERATIONS.get(kind) in (None, Edit, Read):  # Only a request brings those two.
+            raise ValueError(f"it has the unknown operation {kind}")
+        nodes.append(Node(name, _adapter(OPERATIONS[kind]).validate_python(node), inputs))
+    return Graph(stored.d_in, tuple(nodes), stored.output, stored.mlp, stored.hidden)
+
+
+def _write_graph(graph: Graph) -> _StoredGraph:
+    nodes = [{"name": name, **settings_of(op), "inputs": inputs} for name, op, inputs in graph.nodes]
+    return _StoredGraph(d_in=graph.d_in, nodes=nodes, output=graph.output, mlp=graph.mlp, hidden=graph.hidden)
+
+
+def settings_of(op: Operation) -> dict[str, Any]:
+    """Those at their defaults are left out, so that a new setting changes no old model's fingerprint."""
+    changed = {key: value for key, value in asdict(op).items() if value != getattr(type(op), key, ...)}
+    return {"op": type(op).__name__.lower(), **changed}
 
 
 class Reference(BaseModel):
-    """An input, and the last rows of what PyTorch made of it in fp32."""
+    """An input, and the last rows of the source's answers to it."""
 
     input: File
     outputs: dict[Part, File]
+    # In an ill-conditioned layer, the answers are float64's, and this is how far from them PyTorch's own fp32 is.
+    fp32_error: float = Field(0, ge=0, lt=1)
 
 
 class Readout(BaseModel):
@@ -53,45 +88,62 @@ class Readout(BaseModel):
 
 class Layer(BaseModel):
     name: str = Field(pattern=r"^([a-z]+\.)?[0-9]+$")
-    d_in: PositiveInt
-    d_out: PositiveInt
-    d_hidden: PositiveInt | None
-    stages: dict[str, Stage]
-    parts: dict[Part, list[str]]
+    graph: Annotated[Graph, PlainValidator(_read_graph), PlainSerializer(_write_graph)]
+    weights: list[File]
+    experts: list[File] = []  # Each routed expert's tensors are in a file of their own.
+    storage: Storage  # This is the widest format of its matrices or, in a mixture, of its experts'.
+    onnx: File | None = None  # This is the whole layer as a standard ONNX model, for other programs.
     reference: Reference
-    promotes: File | None = None  # In format 1, this has [d_hidden, count] pairs of a token's id and its score.
     readout: Readout | None = None
-    formula: Formula | None = None  # Only our own layers have one.
-    storage: Storage | None = None  # This is the widest format of its matrices. In format 1 it is the precision.
-    mixture: Mixture | None = None
+    promotes: File | None = None  # In format 1, this has [d_hidden, count] pairs of a token's id and its score.
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if "block" not in self.parts:
-            raise ValueError("it has no part block")
-        if self.d_hidden and "mlp" not in self.parts:
+        if set(self.reference.outputs) != set(self.parts):
+            raise ValueError("its stored answers are not those of its parts")
+        if self.graph.hidden and not self.graph.mlp:
             raise ValueError("it has a hidden layer, but no part mlp")
-        if self.formula and not self.d_hidden:
-            raise ValueError("it has a formula, but no hidden layer")
-        if self.mixture:
-            if not (self.formula and self.storage and {"route", "spread", "choices"} <= set(self.stages)):
-                raise ValueError("a mixture needs a formula, a storage, and the stages route, spread and choices")
-            if not (self.mixture.quantised or self.storage in FORMATS):
-                raise ValueError(f"only a quantised mixture is stored in {self.storage}")
-            if (self.d_out, self.d_hidden) != (self.d_in, self.mixture.d_hidden):
-                raise ValueError("its widths are not those of its mixture")
-        for part, stages in self.parts.items():
-            if not stages or not set(stages) <= set(self.stages) or part not in self.reference.outputs:
-                raise ValueError(f"part {part} lacks a stage or its reference")
-            if self.d_hidden and not ("up" in stages and {"edit", "read"} <= set(self.stages)):
-                raise ValueError(f"part {part} lacks a stage of its hidden layer")
+        if len(self.experts) != max(each.experts for each in self.graph.types.values()):
+            raise ValueError("it does not have a file for each of its experts")
+        _adapter(list[File]).validate_python(self._models())
         return self
 
+    @property
+    def d_in(self) -> int:
+        return self.graph.d_in
+
+    @property
+    def d_out(self) -> int:
+        return self.graph.d_out
+
+    @property
+    def d_hidden(self) -> int | None:
+        return self.graph.d_hidden or None
+
+    @property
+    def mixture(self) -> Mixture | None:
+        return self.graph.mixture
+
+    @property
+    def parts(self) -> list[Part]:
+        return ["block", "mlp"] if self.graph.mlp else ["block"]
+
+    def tensors(self, folder: Path, experts: Container[int] | None = None) -> Tensors:
+        """With `experts`, the others are left out."""
+        own = {key: tensor for name in self.weights for key, tensor in read_tensors(folder, name).items()}
+
+        def expert(number: int) -> dict[str, Any] | None:
+            return read_tensors(folder, self.experts[number]) if experts is None or number in experts else None
+
+        return Tensors(own, expert, self.storage, partial(read_checked, folder))
+
     def files(self) -> set[str]:
-        names = [name for stage in self.stages.values() for name in (stage.graph, stage.cpu_graph, stage.weights)]
-        names += self.mixture.files() if self.mixture else []
-        names += [self.readout.gains] if self.readout else []
-        return set(filter(None, [*names, self.promotes, self.reference.input, *self.reference.outputs.values()]))
+        names = [*self.weights, *self.experts, *self._models(), self.reference.input, *self.reference.outputs.values()]
+        return set(filter(None, [*names, self.onnx, self.promotes, self.readout.gains if self.readout else None]))
+
+    def _models(self) -> list[str]:
+        opaque = [node.op for node in self.graph.nodes if isinstance(node.op, Opaque)]
+        return [name for op in opaque for name in (op.file, op.cpu_file) if name is not None]
 
 
 class MeasuredError(BaseModel):
@@ -135,11 +187,16 @@ class Manifest(BaseModel):
             raise ValueError("two layers have the same name")
         if self.directions is not None and any(layer.d_in != len(self.directions) for layer in self.layers):
             raise ValueError("it does not have one direction for each channel")
+        ops = [node.op for layer in self.layers for node in layer.graph.nodes]
+        if self.kind == "position_wise" and any(op.mixes_tokens for op in ops):
+            raise ValueError("a position-wise model has an operation that mixes tokens")
+        if any(isinstance(op, Spatial) and op.length < (self.max_length or 0) for op in ops):
+            raise ValueError("its spatial weights are for fewer tokens than its max_length")
         if self.kind == "sequence":
             if self.max_length is None or self.min_length > self.max_length:
                 raise ValueError("a sequence model needs a max_length of at least its min_length")
-            if any(layer.d_hidden for layer in self.layers):
-                raise ValueError("the layers of a sequence model have no single hidden layer")
+            if any(layer.graph.mlp for layer in self.layers):
+                raise ValueError("the layers of a sequence model have no part mlp")
         return self
 
     def files(self, layers: Sequence[Layer] = ()) -> set[str]:
@@ -148,12 +205,15 @@ class Manifest(BaseModel):
             *(layer.files() for layer in layers or self.layers)
         )
 
+    def to_json(self) -> str:
+        fields = self.model_dump(mode="json")
+        return json.dumps(fields | {"checksum": checksum(fields)}, indent=1, ensure_ascii=False)
 
-def read_expert(folder: Path, layer: Layer, expert: int) -> dict[str, Array]:
-    """One expert's tensors. The shared experts count as one more."""
-    assert layer.mixture is not None
-    tensors = read_tensors(folder, layer.mixture.files()[expert])
-    return tensors if layer.mixture.quantised else in_storage(tensors, FORMATS[layer.storage or "fp32"])
+
+def checksum(fields: dict[str, Any]) -> str:
+    """Covers every other field. Stored answers cannot show all damage: a few rows take only a few of the experts."""
+    content = {key: value for key, value in fields.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -166,6 +226,10 @@ def read_manifest(folder: Path) -> Manifest:
         # Python reads NaN and half of a surrogate pair, but no listing could hold them.
         json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
         if fields["format_version"] <= FORMAT_VERSION:
+            if fields["format_version"] < FORMAT_VERSION:
+                fields = migrated(folder, fields)
+            elif fields.get("checksum") != checksum(fields):
+                raise ValueError("it does not match its checksum; copy or export the model again")
             manifest = Manifest.model_validate(fields)
             manifest._digest = hashlib.sha256(content).hexdigest()[:32]
             return manifest
@@ -173,7 +237,7 @@ def read_manifest(folder: Path) -> Manifest:
         first = error.errors()[0]
         place = f" at {'.'.join(map(str, first['loc']))}" if first["loc"] else ""
         raise LoadError(f"{MANIFEST} is not valid{place}: {first['msg']}") from error
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise LoadError(f"{MANIFEST} cannot be read: {type(error).__name__}: {error}") from error
     raise LoadError(
         f"it has format version {fields['format_version']}, and this release reads up to {FORMAT_VERSION}; "

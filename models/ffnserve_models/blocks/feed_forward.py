@@ -98,13 +98,6 @@ class Block(nn.Module):
         """[..., d_model] -> [..., d_out]"""
         return self._after(self.mlp(self._before(x)), x)
 
-    def _surroundings(self) -> tuple[bool, bool]:
-        """Whether `_before` and `_after` do anything."""
-        return (
-            self.input_norm is not None,
-            self.residual or self.output_norm is not None or self.layer_scale is not None,
-        )
-
     def _before(self, x: Tensor) -> Tensor:
         """[..., d_model] -> [..., d_model]"""
         return x if self.input_norm is None else self.input_norm(x)

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from ffnserve_ir.routing import Routing
+
 from .feed_forward import FeedForward
 from .matrices import Matrix, load_state
-from .routing import Router, Routing
+from .routing import Router
 
 
 class ClampedFeedForward(FeedForward):

@@ -1,54 +1,9 @@
-"""How a mixture of experts chooses each token's experts, and weighs them.
-
-Shazeer et al., "Outrageously Large Neural Networks": https://arxiv.org/abs/1701.06538
-DeepSeek-AI, "DeepSeek-V3 Technical Report": https://arxiv.org/abs/2412.19437
-"""
-
-from dataclasses import dataclass
+"""The router of a mixture of experts."""
 
 import torch
 from torch import Tensor, nn
 
-from .feed_forward import check_choice
-
-SCORINGS = ("softmax", "sigmoid", "sparse_mixer")
-
-
-@dataclass(frozen=True)
-class Routing:
-    """A routing rule. The default is Mixtral's: a softmax over the chosen experts.
-
-    scoring: How logits become weights. "sparse_mixer" gives each chosen expert its softmax share among itself and the
-        lower logits that are within a relative `2 * jitter` of its own.
-    renormalise: The chosen weights are divided by their sum.
-    choice_bias: Each expert has a number that is added to its score for choosing, and not for weighing.
-    groups, top_groups, group_best: The experts form equal groups, each of which scores the sum of its `group_best` best
-        members. A token chooses only within its best `top_groups`.
-    scale: The weights are multiplied by this at the end.
-    weigh_inputs: A weight multiplies its expert's input, and not its output.
-    """
-
-    scoring: str = "softmax"
-    renormalise: bool = True
-    choice_bias: bool = False
-    groups: int = 1
-    top_groups: int = 1
-    group_best: int = 1
-    scale: float = 1.0
-    jitter: float = 0.0
-    weigh_inputs: bool = False
-
-    def check(self, experts: int, top_k: int) -> None:
-        check_choice("scoring", self.scoring, SCORINGS)
-        if not 1 <= self.top_groups <= self.groups or experts % self.groups:
-            raise ValueError(f"{experts} experts do not make {self.groups} equal groups that keep {self.top_groups}")
-        size = experts // self.groups
-        if not 1 <= top_k <= self.top_groups * size:
-            raise ValueError(f"top_k is {top_k}; a token has {self.top_groups * size} experts to choose from")
-        if self.top_groups < self.groups and not 1 <= self.group_best <= size:
-            raise ValueError(f"group_best is {self.group_best}; a group has {size} experts")
-        if self.scoring == "sparse_mixer" and (self.choice_bias or self.groups > 1):
-            raise ValueError("the scoring sparse_mixer takes no choice bias and no groups")
+from ffnserve_ir.routing import Routing
 
 
 class Router(nn.Linear):
@@ -85,10 +40,7 @@ class Router(nn.Linear):
         return torch.stack(gaps).amin(0) / merits.abs().amax(-1).clamp_min(torch.finfo(logits.dtype).tiny)
 
     def _scores(self, logits: Tensor) -> Tensor:
-        if self.routing.scoring == "softmax":
-            return logits.softmax(-1)
-        # This is the sigmoid. onnxruntime's own loses all its digits on small values, which renormalising would show.
-        return torch.stack([logits, torch.zeros_like(logits)], -1).softmax(-1)[..., 0]
+        return logits.softmax(-1) if self.routing.scoring == "softmax" else logits.sigmoid()
 
     def _merits(self, logits: Tensor) -> Tensor:
         """What experts are chosen by. Where only their order counts, logits serve: they do not saturate into ties."""

@@ -49,9 +49,6 @@ class SparseCoder(Block):
         self.centre = nn.Parameter(torch.zeros(mlp.d_model)) if centre else None
         self.skip_proj = nn.Linear(mlp.d_model, mlp.d_out, bias=False) if skip else None
 
-    def _surroundings(self) -> tuple[bool, bool]:
-        return self.normalisation != "none" or self.centre is not None, self.undo or self.skip_proj is not None
-
     def _before(self, x: Tensor) -> Tensor:
         if self.normalisation == "layer_norm":
             mean, deviation = _moments(x)

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ..blocks.matrices import Matrix, Quantised, widened
+from ffnserve_ir.matrix import StoredMatrix
+
+from ..blocks.matrices import Matrix, widened
 from .adapters.lora import Adapter
 from .families.family import Projections
 from .quantisation import ACTIVATION_TENSORS, Scheme
@@ -44,7 +46,7 @@ class LayerTensors:
         if (replacement := self._replacement(f"{module}.weight")) is not None:
             matrix = replacement
         # MXFP4 has the outputs first, whatever the unquantised layout.
-        if transposed and not (isinstance(matrix, Quantised) and matrix.kind == "mxfp4"):
+        if transposed and not (isinstance(matrix, StoredMatrix) and matrix.format.name == "mxfp4"):
             matrix = widened(matrix).T
         if bias_name:
             bias = self._floats(bias_name, expert)

@@ -2,10 +2,11 @@
 
 import torch
 
+from ffnserve_ir.routing import Routing
+
 from ..blocks.feed_forward import FeedForward
 from ..blocks.matrices import Matrix, widened
 from ..blocks.mixture import ExpertsOnDisk, MixtureOfExperts
-from ..blocks.routing import Routing
 from .families.family import Config, Mixture, Projections, setting
 from .families.table import EXPERT_KEYS
 from .filling import filled

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..blocks.matrices import Kind, Quantised
+from ffnserve_ir.matrix import StoredMatrix
+
+from ..blocks.matrices import as_array
 from .families.family import Config
 from .sources.files import CheckpointError
 
@@ -21,14 +23,14 @@ ACTIVATION_TENSORS = ("activation_scale", "input_scale", "input_zero_point", "ou
 
 _SUPPORTED = "supported are fp8, mxfp4, and compressed-tensors' fp8, int8 and int4; or export the unquantised model"
 _FORMATS = ("float-quantized", "int-quantized", "pack-quantized", "naive-quantized")
-_KINDS: dict[tuple[str, int], Kind] = {("float", 8): "fp8", ("int", 8): "int8", ("int", 4): "int4"}
+_KINDS: dict[tuple[str, int], str] = {("float", 8): "fp8", ("int", 8): "int8", ("int", 4): "int4"}
 _WHOLE = 1 << 40  # A tile of this size covers a whole axis.
 _MXFP4_GROUP = 32
 
 
 class Scheme(NamedTuple):
     endings: tuple[str, ...]  # A matrix with a tensor of the first is quantised. It may have the others.
-    read: Callable[[Parts], Quantised]  # It raises ValueError or KeyError if the tensors do not make a matrix.
+    read: Callable[[Parts], StoredMatrix]  # It raises ValueError or KeyError if the tensors do not make a matrix.
 
 
 def scheme_of(config: Config, label: str) -> Scheme | None:
@@ -60,7 +62,7 @@ class _CompressedTensors:
         for key in ("sparsity_config", "moe_sparsity_config", "transform_config"):
             if settings.get(key) and settings[key].get("format") != "dense":
                 raise refuse(key)
-        self._tiles: dict[Kind, list[tuple[int, ...]]] = {}
+        self._tiles: dict[str, list[tuple[int, ...]]] = {}
         groups = list((settings.get("config_groups") or {}).values())
         for group in [group for group in groups if group.get("weights")]:
             weights, stored_as = group["weights"], group.get("format") or settings.get("format")
@@ -76,7 +78,7 @@ class _CompressedTensors:
         if any(group.get("input_activations") or group.get("output_activations") for group in groups):
             _warn_of_activations(label)
 
-    def read(self, parts: Parts) -> Quantised:
+    def read(self, parts: Parts) -> StoredMatrix:
         zeros, kind = parts.get("_zero_point"), self._kind_of(parts)
         if "_packed" in parts:
             bits, (outputs, inputs) = 4 if kind == "int4" else 8, parts["_shape"].tolist()
@@ -93,7 +95,7 @@ class _CompressedTensors:
             codes, zeros = _fp8_codes(parts[""]), None
         return _tiled(kind, codes, parts["_scale"], self._tiles.get(kind, []), zeros)
 
-    def _kind_of(self, parts: Parts) -> Kind:
+    def _kind_of(self, parts: Parts) -> str:
         if "_packed" not in parts:
             return "int8" if parts[""].dtype == torch.int8 else "fp8"
         fits_four_bits = parts["_packed"].shape[-1] == -(-int(parts["_shape"][-1]) // 8)
@@ -108,7 +110,7 @@ def _tile_of(weights: Mapping[str, Any]) -> tuple[int, ...] | None:
     return {"tensor": (_WHOLE, _WHOLE), "channel": (1, _WHOLE), "group": (1, size), "block": block}.get(strategy)
 
 
-def _read_mxfp4(parts: Parts) -> Quantised:
+def _read_mxfp4(parts: Parts) -> StoredMatrix:
     blocks = parts["_blocks"]
     if blocks.dtype != torch.uint8:
         raise ValueError(f"its blocks are {blocks.dtype}, and not bytes")
@@ -116,8 +118,8 @@ def _read_mxfp4(parts: Parts) -> Quantised:
 
 
 def _tiled(
-    kind: Kind, codes: Tensor, scales: Tensor, tiles: list[tuple[int, ...]], zeros: Tensor | None = None
-) -> Quantised:
+    kind: str, codes: Tensor, scales: Tensor, tiles: list[tuple[int, ...]], zeros: Tensor | None = None
+) -> StoredMatrix:
     """`tiles` are the sizes that the config allows. Those at the matrix's edges may be partial."""
     outputs, inputs = codes.shape
     grid = tuple(scales.shape) if scales.numel() > 1 else (1, 1)
@@ -136,7 +138,8 @@ def _tiled(
         scales = scales.view(torch.uint8)
     elif scales.dtype not in (torch.uint8, torch.bfloat16, torch.float16):
         scales = scales.float()
-    return Quantised(kind, codes, scales.view(grid)[rows], None if zeros is None else zeros.reshape(grid)[rows], width)
+    own_zeros = None if zeros is None else as_array(zeros.reshape(grid)[rows])
+    return StoredMatrix.of_codes(kind, as_array(codes), as_array(scales.view(grid)[rows]), own_zeros, width)
 
 
 def _fp8_codes(weight: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ def _run(batch: Batch) -> Failures:
         outputs = [y]
     elif key.edits or key.reads:
         y, outputs = _run_on_neurons(key, inputs, [piece.job for piece in batch])
-    elif key.program.kind == "sequence":
+    elif key.program.is_sequence:
         y, outputs = _run_padded(key.program, inputs)
     else:
         y = key.program.run(inputs)
@@ -143,38 +143,25 @@ def _run_padded(program: Program, inputs: list[Array]) -> tuple[Array, list[Arra
 
 def _run_on_neurons(key: BatchKey, inputs: list[Array], jobs: list[Job]) -> tuple[Array, list[Array]]:
     """Each job's edits and choice of neurons apply to its own rows alone."""
-    program, tokens = key.program, sum(map(len, inputs))
+    program, tokens, d_hidden = key.program, sum(map(len, inputs)), jobs[0].plan.d_hidden
     row_numbers = _split(np.arange(tokens), inputs)
     extras: dict[str, Array] = {}
     if key.edits:
-        extras = _edit_inputs(inputs, jobs, row_numbers, program.d_hidden)
+        tables = [(job.plan.edits, numbers) for job, numbers in zip(jobs, row_numbers, strict=True) if job.plan.edits]
+        extras["places"] = np.concatenate(
+            [numbers[:, None] * d_hidden + table.neurons for table, numbers in tables], None
+        )
+        extras["changes"] = np.concatenate([np.tile(table.changes, (len(numbers), 1)) for table, numbers in tables])
     if not key.reads:
         y = program.run(inputs, **extras)
         return y, _split(y, inputs)
-    choices = [_columns(job.plan.reading, program.d_hidden) for job in jobs if job.plan.reading]
+    choices = [_columns(job.plan.reading, d_hidden) for job in jobs if job.plan.reading]
     chosen = np.zeros((tokens, max(len(asked) for asked, _ in choices)), np.int64)
     for numbers, (asked, _) in zip(row_numbers, choices, strict=True):
         chosen[numbers, : len(asked)] = asked
     y = program.run(inputs, chosen=chosen, **extras)
     outputs = [pairs.take(order, axis=1) for pairs, (_, order) in zip(_split(y, inputs), choices, strict=True)]
     return y, [pairs.reshape(len(pairs), -1) for pairs in outputs]
-
-
-def _edit_inputs(inputs: list[Array], jobs: list[Job], row_numbers: list[Array], d_hidden: int) -> dict[str, Array]:
-    tables, reader = [job.plan.edits for job in jobs if job.plan.edits], jobs[0].plan.key.reader
-    activations: list[Array | None] = [None] * len(tables)
-    if reader:
-        # The whole batch is read, so that a router chooses the same experts now and when the edits are made.
-        chosen = np.zeros((sum(map(len, inputs)), max(len(table.neurons) for table in tables)), np.int64)
-        for numbers, table in zip(row_numbers, tables, strict=True):
-            chosen[numbers, : len(table.neurons)] = table.neurons
-        found = zip(_split(reader.run(inputs, chosen=chosen), inputs), tables, strict=True)
-        activations = [pairs[:, : len(table.neurons), 1] for pairs, table in found]
-    places, values = [], []
-    for table, numbers, before in zip(tables, row_numbers, activations, strict=True):
-        places.append(numbers[:, None] * d_hidden + table.neurons)
-        values.append(table.values(len(numbers), before))
-    return {"places": np.concatenate(places, None), "values": np.concatenate(values, None)}
 
 
 def _columns(reading: Reading, d_hidden: int) -> tuple[Array, Array]:

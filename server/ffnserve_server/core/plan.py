@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ffnserve_ir.errors import quoted
-from ffnserve_ir.folder.manifest import Manifest, Part
+from ffnserve_ir.folder.manifest import Manifest
+from ffnserve_ir.rewrites import Variant
 
-from ..engine import LoadedLayer, NeuronUse, Program
+from ..engine import LoadedLayer, Program
 from ..errors import RequestError
 from .edits import EditTable
 from .request import FLOAT32, Request
@@ -24,7 +25,6 @@ class BatchKey(NamedTuple):
     program: Program
     edits: bool
     reads: bool
-    reader: Program | None  # It runs first, and gives the activations that are scaled or added to.
     neurons: int  # No request edits and reads more than this, which is rounded up so that like requests share a key.
     dtype: np.dtype[Any] = FLOAT32  # This is the type of the rows.
 
@@ -34,7 +34,7 @@ class Plan:
 
     __slots__ = (
         *("d_in", "edits", "is_sequence", "key", "manifest", "max_tokens", "model_name", "reading", "result_width"),
-        *("layer_name", "making_output", "router"),
+        *("d_hidden", "layer_name", "making_output", "router"),
     )
 
     def __init__(self, request: Request, manifest: Manifest, program: Program, layer: LoadedLayer | None) -> None:
@@ -42,28 +42,24 @@ class Plan:
         self.model_name, self.manifest = request.model, manifest
         self.edits, self.reading = EditTable(request.edits) if any(request.edits) else None, request.reading
         reads_neurons = self.reading is not None and not self.reading.experts
-        self.is_sequence, self.d_in = program.kind == "sequence", program.d_in
+        self.is_sequence, self.d_in = program.is_sequence, program.d_in
+        self.layer_name, self.d_hidden = (layer.spec.name, layer.spec.graph.d_hidden) if layer else ("", 0)
         self.result_width = program.d_out
         if self.reading:
-            self.result_width = self.reading.width(program.d_hidden) if reads_neurons else program.d_out // 2
-        self.layer_name = layer.spec.name if layer else ""
-        part: Part = "block" if request.part == "block" else "mlp"
-        reader = None
-        if layer and self.edits and self.edits.needs_activations:
-            reader = layer.neuron_programs[NeuronUse(part, edits=False, reads=True)]
+            self.result_width = self.reading.width(self.d_hidden) if reads_neurons else program.d_out // 2
         count = (len(self.edits.neurons) if self.edits else 0) + (self.result_width if reads_neurons else 0)
         neurons = _FEW_NEURONS << (count // _FEW_NEURONS).bit_length() if count else 0
-        self.key = BatchKey(program, self.edits is not None, reads_neurons, reader, neurons)
+        self.key = BatchKey(program, self.edits is not None, reads_neurons, neurons)
         # This says which experts the program runs. It is None unless it runs some.
-        self.router = layer.routers.get(part) if layer and (reads_neurons or not self.reading) else None
-        widest = max(_VALUES_PER_NEURON * neurons, *(each.widest for each in (program, reader, self.router) if each))
-        self.max_tokens = max(1, program.device.batch_values // widest)
+        routes = Variant(request.part, gives="experts")
+        self.router = layer.programs.get(routes) if layer and (reads_neurons or not self.reading) else None
+        self.max_tokens = max(1, program.device.batch_values // max(_VALUES_PER_NEURON * neurons, program.widest))
         self.making_output = threading.Lock()  # The pieces of one job may end on several threads at once.
         named: list[int] = self.edits.neurons.tolist() if self.edits else []
         if self.reading:
             named += self.reading.neurons
-        if named and max(named) >= program.d_hidden:
-            message = f"there is no neuron {max(named)}; this layer has 0 to {program.d_hidden - 1}"
+        if named and max(named) >= self.d_hidden:
+            message = f"there is no neuron {max(named)}; this layer has 0 to {self.d_hidden - 1}"
             raise RequestError("bad_option", message)
 
 

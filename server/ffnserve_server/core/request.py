@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ffnserve_ir.folder.manifest import Part
+from ffnserve_ir.rewrites import Half, Part
 
-from ..engine import Array, Half
+from ..engine import Array
 
 FLOAT32 = np.dtype("float32")
 # These are the rows of a request whose body has not arrived.

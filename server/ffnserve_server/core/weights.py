@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ffnserve_ir.folder.files import ChangedFileError, read_tensors
+from ffnserve_ir.folder.files import ChangedFileError
 from ffnserve_ir.folder.manifest import Layer, Manifest
+from ffnserve_ir.operations import Spatial
 
 from ..engine import Array, LoadedLayer
 from ..errors import RequestError
 from .vocabulary import Vocabulary
 
 
-class Exhibits:
+class WeightInspector:
     """What these routes need beside the engine's weights. It is read and checked at load."""
 
     def __init__(self, folder: Path, manifest: Manifest, layers: Sequence[Layer]) -> None:
@@ -33,8 +34,9 @@ class Exhibits:
             raise RequestError("no_hidden_layer", f"this layer's neurons have no plain weights: {error}") from None
         writes = weights.down.column(place)
         fields: dict[str, Any] = {"index": index, "writes": writes.tolist()}
-        for prefix, matrix, bias in (("", weights.up, weights.up_bias), ("gate_", weights.gate, weights.gate_bias)):
-            if matrix is not None:
+        for prefix, projection in (("", weights.up), ("gate_", weights.gate)):
+            if projection:
+                matrix, bias = projection
                 fields[f"{prefix}reads"] = matrix.row(place).tolist()
                 fields[f"{prefix}bias"] = 0.0 if bias is None else float(bias[place])
         if tokens := self._vocabulary.promoted(layer.spec, index, writes):
@@ -44,10 +46,13 @@ class Exhibits:
 
 def _read_spatial(folder: Path, layer: Layer) -> dict[str, Array] | None:
     """A gMLP layer's W [tokens out, tokens in] and b."""
-    tensors = read_tensors(folder, layer.stages["whole"].weights) if "whole" in layer.stages else {}
-    if not {"mlp.unit.weight", "mlp.unit.bias"} <= tensors.keys():
+    # An older folder's layer is opaque, but its tensors have the names of our own.
+    name, *others = [op.weight for _, op, _ in layer.graph.nodes if isinstance(op, Spatial)] or ["mlp.unit"]
+    tensors = layer.tensors(folder)
+    if others or (weights := tensors.own.get(f"{name}.weight")) is None:
         return None
+    bias = tensors.bias(name, len(weights))
     return {
-        "weights": tensors["mlp.unit.weight"].astype(np.float32),
-        "bias": tensors["mlp.unit.bias"].astype(np.float32),
+        "weights": weights.astype("f4"),
+        "bias": np.zeros(len(weights), "f4") if bias is None else bias.astype("f4"),
     }

@@ -9,22 +9,21 @@ from ffnserve_ir.errors import LoadError
 from .cpu import Cpu
 from .cuda.advice import unused_card
 from .cuda.sessions import PROVIDER
-from .device import Array, Device, Engine, available_threads
-from .layer import Half, LoadedLayer, NeuronUse, row_errors
-from .program import Program, SessionChain
+from .device import Array, Device, Engine, Program
+from .layer import LoadedLayer, row_errors
+from .pool import available_threads
+from .stack import stack
 
 __all__ = [
     "Array",
     "Device",
     "Engine",
-    "Half",
     "LoadedLayer",
-    "NeuronUse",
     "Program",
-    "SessionChain",
     "available_threads",
     "open_device",
     "row_errors",
+    "stack",
 ]
 
 log = logging.getLogger("ffnserve")

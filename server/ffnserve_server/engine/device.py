@@ -1,47 +1,61 @@
-"""What the CPU and CUDA devices have in common."""
+"""What the rest of the server knows of devices, of their backends, and of the programs that those compile."""
 
-import math
-import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
-import ml_dtypes
 import numpy as np
-import onnxruntime as ort
 
+from ffnserve_ir.graph import Graph
 from ffnserve_ir.matrix import Array as Array
+from ffnserve_ir.matrix import Matrix
+from ffnserve_ir.tensors import Tensors
 from ffnserve_ir.weight_formats import Precision
 
 Engine = Literal["auto", "onnxruntime"]
 # A batch, whole or as pieces to be joined along their first axis.
 Rows = Array | list[Array]
-Weights = Mapping[str, Array]
-# These are ONNX's numbers for the types that a stage takes, gives or has weights in.
-ONNX_TYPES: dict[np.dtype[Any], int] = {
-    np.dtype(dtype): number
-    for dtype, number in (("f4", 1), ("u1", 2), ("i8", 7), ("bool", 9), ("f2", 10), (ml_dtypes.bfloat16, 16))
-}
+# From an expert's number, or 0 in a dense layer, it gives a matrix and its bias.
+MatrixReader = Callable[[int], tuple[Matrix, Array | None]]
 
 
-class Step(NamedTuple):
-    """One loaded stage."""
+class Program(Hashable, Protocol):
+    """A compiled graph: rows in, rows out."""
 
-    name: str
-    session: ort.InferenceSession
-    extras: tuple[str, ...]  # These are its inputs beside `x`.
-    is_linear: bool  # It has no norm or activation, which could hide an overflow.
-    width: int | None  # This is the width of its output, or None if it reads neurons.
-    widest: int  # As far as can be told, no tensor in it has more values than this for each token.
+    device: "Device"
+    is_sequence: bool
+    d_in: int
+    d_out: int
+    widest: int  # Its largest tensor has this many values for each token.
+    # Whether it could fault if another process rewrote its rows during a run. Otherwise only their results suffer.
+    needs_private_input_copy: bool
+    takes_out: bool  # Whether `run` can be given `out`, a contiguous array of float32 in which to put its rows.
+
+    def run(self, x: Rows, **extras: Array) -> Array:
+        """[tokens, d_in] -> [tokens, d_out], or [sequences, tokens, d_in] -> [sequences, tokens, d_out]
+
+        A sequence program may take `mask`, which is true for the real tokens at each sequence's start. One that edits
+        takes `places`, which index the flat hidden layer, and `changes` [edits, 2]: a factor and an offset for each,
+        where a factor of 0 sets the neuron. One that reads takes `chosen` [tokens, count], and gives pairs of an index
+        and its activation as [tokens, count, 2]. A -1 in column k asks for the neuron with the kth largest size.
+        Any other gives rows of the type that it was given, which is float32 or one of the device's `half_types`.
+        """
 
 
-class Chain(Protocol):
-    """Steps that are ready to run. Each one's `y` is the next one's `x`, and any may take the first `x` as `skip`."""
+class Compiled(NamedTuple):
+    programs: Sequence[Program]
+    # The matrices that the backend can give back, by their names and by whether they are routed experts'.
+    matrices: Mapping[tuple[str, bool], MatrixReader]
 
-    def run(self, x: Rows, extras: dict[str, Array]) -> Array: ...
 
-    def run_together(self, batches: Sequence[tuple[Rows, dict[str, Array]]]) -> list[Array]:
-        """Runs one batch on each of the device's lanes, all in flight at once."""
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def compile(self, graphs: Sequence[Graph], tensors: Tensors, is_sequence: bool) -> Compiled:
+        """A program for each variant of one layer. They share a copy of its weights, and keep nothing of `tensors`.
+
+        Raises ValueError if the tensors do not fit the graphs.
+        """
 
 
 class Device(Protocol):
@@ -53,9 +67,7 @@ class Device(Protocol):
     half_types: frozenset[np.dtype[Any]]  # Beside float32, it takes rows of these types, and answers in the same.
     marks_failed_rows: bool  # If any value of a result's row is not finite, it makes the whole row NaN.
 
-    def open(self, graph: bytes, weights: Weights) -> ort.InferenceSession: ...
-
-    def chain(self, steps: Sequence[Step]) -> Chain: ...
+    def backend_for(self, graph: Graph, is_only_layer: bool) -> Backend: ...
 
     def buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """An uninitialised array in the memory that this device reads fastest."""
@@ -71,42 +83,3 @@ def joined(x: Rows) -> Array:
     if isinstance(x, list):
         return x[0] if len(x) == 1 else np.concatenate(x)
     return x
-
-
-def session_options() -> ort.SessionOptions:
-    options = ort.SessionOptions()
-    # With more, each session would start a pool of its own. onnxruntime's global pool spins when it is idle.
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4  # Failures arrive as exceptions too.
-    # A memory pattern is kept for every input shape ever seen, and an arena for each session keeps its own peak.
-    options.enable_mem_pattern = False
-    options.add_session_config_entry("session.use_env_allocators", "1")
-    # Weights that are stored narrower than they are used must be widened once at load, however large they are.
-    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", "0")
-    return options
-
-
-def open_session(graph: bytes, weights: Weights, options: ort.SessionOptions, provider: Any) -> ort.InferenceSession:
-    """The session copies its weights, and is given no folder: onnxruntime would keep the files there mapped."""
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
-    values = [
-        ort.OrtValue.ortvalue_from_numpy_with_onnx_type(tensor, ONNX_TYPES[tensor.dtype]) for tensor in weights.values()
-    ]
-    if values:
-        options.add_external_initializers(list(weights), values)
-    return ort.InferenceSession(graph, options, [provider], enable_fallback=0)
-
-
-def available_threads(cgroup: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The cores that this process may use. onnxruntime would count the host's, whatever the container's quota."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    lines = membership.read_text().splitlines() if membership.exists() else []
-    own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
-    version_2 = [[cgroup / group / "cpu.max"] for group in (own, *own.parents)]
-    version_1 = [cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us"]
-    for files in (*version_2, version_1):
-        if files[0].exists():
-            quota, period = " ".join(file.read_text() for file in files).split()
-            if quota.isdigit():
-                limits.append(math.floor(int(quota) / int(period)))
-    return max(1, min(limits))

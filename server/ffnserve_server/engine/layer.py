@@ -1,21 +1,27 @@
 """A layer that is loaded on a device, with a program for each thing that a request may ask of it."""
 
-from functools import partial
+import functools
+import threading
+from collections.abc import Container
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from ffnserve_ir.errors import LoadError
-from ffnserve_ir.folder.files import read_array, read_checked, read_tensors
-from ffnserve_ir.folder.manifest import Kind, Layer, Part, read_expert
+from ffnserve_ir.folder.files import ChangedFileError, read_array, read_tensors
+from ffnserve_ir.folder.manifest import Layer
+from ffnserve_ir.matrix import Matrix
+from ffnserve_ir.operations import Linear
+from ffnserve_ir.rewrites import Variant, variants
+from ffnserve_ir.tensors import Tensors
 
-from .cpu import Cpu
-from .device import Array, Device
+from ..forks import delay_forks
+from .device import Array, Device, Program
 from .heap import release_free_pages
-from .neurons import NeuronWeights
-from .onnx.backend import Graphs
-from .program import Program, SessionChain
+from .onnx.backend import SessionProgram
+
+_READING = threading.Lock()
 
 
 def row_errors(actual: Array, expected: Array) -> Array:
@@ -26,143 +32,119 @@ def row_errors(actual: Array, expected: Array) -> Array:
     return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
 
 
-Half = Literal["up", "down"]
+class NeuronWeights(NamedTuple):
+    """`up` and `gate` come with their biases. Neuron i reads by their row i, and writes by column i of `down`."""
 
-
-class NeuronUse(NamedTuple):
-    """What a program does with the hidden layer. One that reads ends there."""
-
-    part: Part
-    edits: bool
-    reads: bool
-
-
-class Implementation(Protocol):
-    """A layer as our own kernels, or as onnxruntime's sessions."""
-
-    engine: str
-
-    def program(self, part: Part, edits: bool = False, reads: bool = False) -> Program: ...
-
-    def neuron_weights(self, expert: int) -> NeuronWeights:
-        """A dense layer has only expert 0."""
-
-
-class Halves(Protocol):
-    """What the implementation of a dense layer has besides."""
-
-    def up(self, edits: bool) -> Program:
-        """[tokens, d_in] -> [tokens, d_hidden]"""
-
-    def down(self) -> Program:
-        """[tokens, d_hidden] -> [tokens, d_out]"""
-
-
-class Routes(Protocol):
-    """What the implementation of a mixture has besides."""
-
-    def router(self, part: Part) -> Program:
-        """[tokens, d_in] -> [tokens, 2 * top_k] in float32: each expert's number and its weight, heaviest first"""
+    up: tuple[Matrix, Array | None]
+    gate: tuple[Matrix, Array | None] | None
+    down: Matrix
 
 
 class LoadedLayer:
-    def __init__(self, device: Device, folder: Path, spec: Layer, kind: Kind) -> None:
+    def __init__(
+        self,
+        device: Device,
+        folder: Path,
+        spec: Layer,
+        is_sequence: bool = False,
+        is_only_layer: bool = True,
+        experts: Container[int] | None = None,
+    ) -> None:
+        """With `experts`, the others are not loaded, and no row may choose one of them."""
         self.spec, self._folder = spec, folder
+        backend, graphs = device.backend_for(spec.graph, is_only_layer), variants(spec.graph)
+        different = list(dict.fromkeys(graphs.values()))
         try:
-            implementation = _implement(device, folder, spec, kind)
-            self.programs = {part: implementation.program(part) for part in spec.parts}
-            self.neuron_programs = {
-                NeuronUse(part, edits, reads): implementation.program(part, edits, reads)
-                for part in (spec.parts if spec.d_hidden else ())
-                for edits, reads in ((True, False), (False, True), (True, True))
-            }
-            self.routers = {part: cast(Routes, implementation).router(part) for part in spec.parts if spec.mixture}
-            self.halves: dict[tuple[Half, bool], Program] = {}  # The second key says whether it takes edits.
-            if spec.d_hidden and not spec.mixture:
-                dense = cast(Halves, implementation)
-                self.halves = {
-                    ("up", False): dense.up(False),
-                    ("up", True): dense.up(True),
-                    ("down", False): dense.down(),
-                }
-        except LoadError:
+            programs, self._matrices = backend.compile(different, spec.tensors(folder, experts), is_sequence)
+        except ChangedFileError:
             raise
         except ValueError as error:
-            raise LoadError(f"layer {spec.name} does not match its manifest: {error}") from error
-        self.engine, self.neuron_weights = implementation.engine, implementation.neuron_weights
+            raise LoadError(f"layer {spec.name} is not usable: {error}") from error
+        self.engine = backend.name
+        self.programs = {variant: programs[different.index(graph)] for variant, graph in graphs.items()}
         release_free_pages()
 
+    def neuron_weights(self, expert: int) -> NeuronWeights:
+        """A dense layer has only expert 0. Raises ValueError if its neurons have no plain weights."""
+        graph, mixture = self.spec.graph, self.spec.mixture
+        is_routed = mixture is not None and expert < mixture.experts
+        hidden, number = graph.hidden[0 if is_routed else -1], expert if is_routed else 0
+        width = graph.types[hidden.value].width
+
+        def read(name: str | None, outputs: int, inputs: int) -> tuple[Matrix, Array | None]:
+            if name is None:
+                raise ValueError("something other than one matrix, or a gate and its values, feeds them")
+            if reader := self._matrices.get((name, is_routed)):
+                return reader(number)
+            # A session does not give its weights back. Rather than hold all of them twice, this reads them again.
+            for node in graph.nodes:
+                if isinstance(node.op, Linear) and node.op.weight == name and len(node.inputs) == 1 + is_routed:
+                    outputs, inputs = node.op.outputs, graph.types[node.inputs[0]].width
+            with delay_forks(), _READING:
+                tensors = _last_tensors(
+                    self._folder, *([self.spec.experts[number]] if is_routed else self.spec.weights)
+                )
+            return tensors.matrix(name, outputs, inputs), tensors.bias(name, outputs)
+
+        gate = read(hidden.gate, width, graph.d_in) if hidden.gate else None
+        return NeuronWeights(read(hidden.up, width, graph.d_in), gate, read(hidden.down, graph.d_out, width)[0])
+
     def replay(self, tolerance: float) -> None:
-        """Checks every program against PyTorch's stored answers, on this device. That also warms them."""
-        x = read_array(self._folder, self.spec.reference.input).astype(np.float32)
-        if x.shape[-1] != self.spec.d_in:
-            raise LoadError(
-                f"layer {self.spec.name} takes a width of {x.shape[-1]}, not its manifest's {self.spec.d_in}"
-            )
-        no_edits: dict[str, Array] = {"places": np.zeros(0, np.int64), "values": np.zeros(0, np.float32)}
-        for part, program in self.programs.items():
-            expected = read_array(self._folder, self.spec.reference.outputs[part])
-            self._compare(part, program, program.run(x), expected, tolerance)
-            if isinstance(program, SessionChain) and program.device.lanes > 1:
-                self._replay_in_flight(part, program, x, expected, tolerance)
-            if self.spec.d_hidden:
-                editor = self.neuron_programs[NeuronUse(part, edits=True, reads=False)]
-                self._compare(part, program, editor.run(x, **no_edits), expected, tolerance)
-        if self.spec.d_hidden:
-            self._check_neurons()
-        if self.halves:
-            expected, down = read_array(self._folder, self.spec.reference.outputs["mlp"]), self.halves["down", False]
-            hidden = self.halves["up", False].run(x)
-            self._compare("mlp", down, down.run(hidden), expected, tolerance)
-
-    def _replay_in_flight(self, part: Part, program: SessionChain, x: Array, expected: Array, tolerance: float) -> None:
-        """Each batch has the stored rows in another place, so one that gets another's memory gives wrong answers."""
-        lanes = program.device.lanes
-        for first in (1, 1 + lanes):  # The first round grows the buffers, which may make the card wait.
-            batches = [np.concatenate([-x[:1].repeat(first + lane, axis=0), x]) for lane in range(lanes)]
-            for y in program.run_together(batches):
-                self._compare(part, program, y, expected, tolerance)
-
-    def _compare(self, part: Part, program: Program, y: Array, expected: Array, tolerance: float) -> None:
-        name, d_out = self.spec.name, self.spec.d_out
-        if y.shape[-1] != d_out or y.dtype != np.float32:
-            raise LoadError(f"layer {name} gives {y.shape[-1]} {y.dtype} values, not its manifest's {d_out} in float32")
-        error = row_errors(y.reshape(-1, d_out)[-len(expected) :], expected).max()
-        if error > tolerance:
-            raise LoadError(
-                f"layer {name} ({part}) differs from PyTorch's stored answers by {error:.1e} "
-                f"on {program.device.name}; at most {tolerance:.0e} is allowed"
-            )
-
-    def _check_neurons(self) -> None:
-        """The last neuron that two rows use is set far above the rest, and must be read as the largest."""
-        d_hidden, mixture, value = self.spec.d_hidden or 0, self.spec.mixture, -(2.0**15)
-        program, x = self.neuron_programs[NeuronUse("mlp", edits=True, reads=True)], np.zeros((2, self.spec.d_in), "f4")
-        failure = f"layer {self.spec.name} does not read back an edit to one of its {d_hidden} neurons"
+        """Checks the programs against the source's stored answers, on this device. That also warms them."""
+        reference, programs = self.spec.reference, self.programs
+        x, tolerance = (
+            read_array(self._folder, reference.input).astype(np.float32),
+            max(tolerance, 4 * reference.fp32_error),
+        )
+        no_change: dict[str, Array] = {"places": np.zeros(1, np.int64), "changes": np.array([[1, 0]], np.float32)}
         try:
-            ends = np.full(2, d_hidden)
-            if mixture:  # This checks the router's own program too, since only a chosen expert takes an edit.
-                choices = self.routers["mlp"].run(x).reshape(2, mixture.top_k, 2)
-                ends = (choices[:, 0, 0].astype(np.int64) + 1) * mixture.d_ff
-            edits = {"places": ends - 1 + [0, d_hidden], "values": np.full(2, value, np.float32)}
-            found = program.run(x, chosen=np.full((2, 1), -1), **edits)[:, 0].tolist()
+            for part in self.spec.parts:
+                program, expected = programs[Variant(part)], read_array(self._folder, reference.outputs[part])
+                answers = [program.run(x), *_run_in_flight(program, x)]
+                if editor := programs.get(Variant(part, edits=True)):
+                    answers.append(editor.run(x, **no_change))
+                if part == "mlp" and Variant("down") in programs:
+                    answers.append(programs[Variant("down")].run(programs[Variant("up")].run(x)))
+                if not all(y.shape[-1] == expected.shape[-1] == program.d_out for y in answers):
+                    raise LoadError(f"layer {self.spec.name} does not give its manifest's width of {program.d_out}")
+                error = max(row_errors(y.reshape(-1, y.shape[-1])[-len(expected) :], expected).max() for y in answers)
+                if error > tolerance:
+                    raise LoadError(
+                        f"layer {self.spec.name} ({part}) differs from PyTorch's stored answers by {error:.1e} "
+                        f"on {program.device.name}; at most {tolerance:.0e} is allowed"
+                    )
+            if self.spec.d_hidden:
+                self._check_neurons(x[[0, 0]], self.spec.d_hidden)
+        except (LoadError, MemoryError, OSError):
+            raise
         except Exception as error:  # onnxruntime's exceptions share no other base.
-            raise LoadError(failure) from error
-        if found != [[end - 1, value] for end in ends]:
-            raise LoadError(failure)
+            raise LoadError(f"layer {self.spec.name} does not run on its stored input: {error}") from error
+
+    def _check_neurons(self, x: Array, d_hidden: int) -> None:
+        """The last neuron that two rows use is set far above the rest, and must be read back, by index and by rank."""
+        value, ends = -(2.0**15), np.full(2, d_hidden)
+        if mixture := self.spec.mixture:  # This checks the router's program too: only a chosen expert takes an edit.
+            ends = (self.programs[Variant("mlp", gives="experts")].run(x)[:, 0].astype(np.int64) + 1) * mixture.d_ff
+        reader = self.programs[Variant("mlp", edits=True, gives="neurons")]
+        edits = {"places": ends - 1 + [0, d_hidden], "changes": np.array([[0, value]] * 2, np.float32)}
+        chosen = np.stack([np.full(2, -1), ends - 1], axis=1)[:, -min(2, d_hidden) :]
+        found = reader.run(x, chosen=chosen, **edits)
+        if found[:, -1].tolist() != [[end - 1, value] for end in ends] or (np.abs(found[:, 0, 1]) < -value).any():
+            raise LoadError(f"layer {self.spec.name} does not read back an edit to one of its {d_hidden} neurons")
 
 
-def _implement(device: Device, folder: Path, spec: Layer, kind: Kind) -> Implementation:
-    if not (spec.formula and isinstance(device, Cpu) and device.kernels):
-        return Graphs(device, folder, spec, kind)
-    # LLVM is loaded only if it is needed.
-    from .kernels.feed_forward import FeedForwardKernels
-    from .kernels.mixture import MixtureKernels
+def _run_in_flight(program: Program, x: Array) -> list[Array]:
+    """Each batch has the stored rows in another place, so one that gets another's memory gives wrong answers."""
+    lanes = program.device.lanes
+    if lanes == 1 or not isinstance(program, SessionProgram):
+        return []
+    # The first round grows the buffers, which may make the card wait.
+    rounds = [
+        [np.concatenate([-x[:1].repeat(first + lane, axis=0), x]) for lane in range(lanes)] for first in (1, 1 + lanes)
+    ]
+    return [y for batches in rounds for y in program.run_together(batches)]
 
-    tensors: dict[str, Array] = {}
-    for stage in spec.stages.values():
-        read_checked(folder, stage.graph)  # A folder that is damaged anywhere is refused by every engine.
-        tensors |= read_tensors(folder, stage.weights)
-    if spec.mixture:
-        return MixtureKernels(device.kernels, spec, tensors, partial(read_expert, folder, spec))
-    return FeedForwardKernels(device.kernels, spec, spec.formula, tensors)
+
+@functools.lru_cache(maxsize=1)
+def _last_tensors(folder: Path, *names: str) -> Tensors:
+    return Tensors({key: tensor for name in names for key, tensor in read_tensors(folder, name).items()})

@@ -1,10 +1,13 @@
 """The threads that help with a batch on the CPU. They sleep when there is none."""
 
+import math
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Protocol, TypeVar
 
@@ -16,7 +19,7 @@ _Inbox = SimpleQueue[Callable[[], None] | None]
 class Borrower(Protocol):
     """Native code in which the pool's threads can wait for work, so that waking them does not take the GIL."""
 
-    def shift(self) -> Callable[[], None]: ...
+    def worker_loop(self) -> Callable[[], None]: ...
 
     def dismiss(self) -> None: ...
 
@@ -49,7 +52,7 @@ class Pool:
             _recall(self._borrowers)
             self._borrowers.append(borrower)
             for _ in range(self.helpers):
-                self._inbox.put(borrower.shift())
+                self._inbox.put(borrower.worker_loop())
 
 
 def _serve(inbox: _Inbox) -> None:
@@ -74,3 +77,18 @@ def _end(inbox: _Inbox, borrowers: list[Borrower], helpers: int) -> None:
     _recall(borrowers)
     for _ in range(helpers):
         inbox.put(None)
+
+
+def available_threads(cgroup: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The cores that this process may use. onnxruntime would count the host's, whatever the container's quota."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
+    version_2 = [[cgroup / group / "cpu.max"] for group in (own, *own.parents)]
+    version_1 = [cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us"]
+    for files in (*version_2, version_1):
+        if files[0].exists():
+            quota, period = " ".join(file.read_text() for file in files).split()
+            if quota.isdigit():
+                limits.append(math.floor(int(quota) / int(period)))
+    return max(1, min(limits))

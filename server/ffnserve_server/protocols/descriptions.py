@@ -6,7 +6,8 @@ from typing import Self
 from pydantic import BaseModel, Field
 
 from ffnserve_ir.errors import quoted
-from ffnserve_ir.folder.manifest import Kind, Manifest, MeasuredError, Part
+from ffnserve_ir.folder.manifest import Kind, Manifest, MeasuredError
+from ffnserve_ir.rewrites import Part
 from ffnserve_ir.weight_formats import Precision, Storage
 
 from ..core.model import Model
@@ -45,11 +46,9 @@ class LayerInfo(BaseModel):
     def of(cls, layer: LoadedLayer, manifest: Manifest) -> Self:
         mixture = layer.spec.mixture
         return cls(
-            **layer.spec.model_dump(include={"name", "d_in", "d_out", "d_hidden"}),
-            parts=list(layer.programs),
-            storage=layer.spec.storage or manifest.precision,
+            **{name: getattr(layer.spec, name) for name in ("name", "d_in", "d_out", "d_hidden", "parts", "storage")},
             weight_digests=manifest.weight_digests.get(layer.spec.name),
-            experts=len(mixture.experts) if mixture else None,
+            experts=mixture.experts if mixture else None,
             top_k=mixture.top_k if mixture else None,
             d_ff=mixture.d_ff if mixture else None,
         )
@@ -135,7 +134,7 @@ class Neuron(BaseModel):
         count = loaded.spec.d_hidden or 0
         if not 0 <= index < count:
             raise RequestError("unknown_neuron", f"there is no neuron {quoted(index)}; this layer has 0 to {count - 1}")
-        return cls(**model.exhibits.neuron(loaded, index))
+        return cls(**model.inspector.neuron(loaded, index))
 
 
 class Spatial(BaseModel):

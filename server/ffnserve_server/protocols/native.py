@@ -89,7 +89,7 @@ class NativeCall:
         service.check_reply_size(size)
         if size > len(room):
             raise too_large("result", size, "the shared memory after the rows", len(room))
-        if plan.key.program.needs_steady_rows:
+        if plan.key.program.needs_private_input_copy:
             ticket.hold(rows.nbytes)
             rows = yield from ticket.compute(rows.nbytes, rows.copy)
         if self._is_plain:

@@ -107,7 +107,7 @@ class OpenInferenceCall:
 
     def _bare_tensor(self, body: Body) -> tuple[Envelope, Array]:
         """A body with no JSON is rows in float32, and asks for the same back."""
-        width = self._named.model.program(self.model_name, self._named.layer, "block").d_in
+        width = self._named.model.named_or_only(self.model_name, self._named.layer).spec.d_in
         rows = decode_raw(body, FLOAT32, Expected(self.model_name, width))
         tensor = Input.model_construct(name="embeddings", datatype="FP32", shape=list(rows.shape))
         return Envelope(inputs=[tensor], parameters={"binary_data_output": True}), rows

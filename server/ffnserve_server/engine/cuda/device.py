@@ -6,25 +6,29 @@ import logging
 import math
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 import onnxruntime as ort
 
 from ffnserve_ir.errors import LoadError, quoted
+from ffnserve_ir.graph import Graph
 from ffnserve_ir.weight_formats import FORMATS, FP32, Precision
 
-from ..device import Array, Rows, Step, Weights
+from ..device import Array, Backend, Rows
+from ..onnx.backend import Batch, OnnxBackend
+from ..onnx.stages import Port, Stage
 from .advice import idle_tensor_cores, missing_machine_code
 from .driver import Card
+from .edges import HALF_TYPES, TARGET
 from .pipeline import LANES, Pipeline, Work
-from .route import Route
+from .schedule import Schedule
 
 log = logging.getLogger("ffnserve")
 
 # A chain keeps the bindings of this many shapes of batch.
-_KEPT_ROUTES = 64
+_KEPT_SCHEDULES = 64
 _PIPELINES: dict[int, Pipeline] = {}
 _OPENING = threading.Lock()
 
@@ -33,7 +37,7 @@ class Cuda:
     batch_tokens = 8192
     batch_values = 1 << 27
     lanes = LANES
-    half_types = frozenset(row.dtype for row in FORMATS.values() if row.is_half)
+    half_types = HALF_TYPES
     marks_failed_rows = True
 
     def __init__(self, index: int, tf32: bool, max_bytes: int | None) -> None:
@@ -45,19 +49,13 @@ class Cuda:
         if self._pipeline.max_bytes != max_bytes:
             raise LoadError(f"this process has opened {self.name} already, with another limit on its memory")
         self._card = card = self._pipeline.card
-        # Each session makes cuBLAS handles of its own, so layers share the stages that have no weights.
-        self._weightless = WeakValueDictionary[bytes, ort.InferenceSession]()
         log.info("using %s, %s, of compute capability %d.%d; %s", self.name, card.name, *card.capability, self._usage())
 
-    def open(self, graph: bytes, weights: Weights) -> ort.InferenceSession:
-        if weights:
-            return self._pipeline.open(graph, weights, self.tf32)
-        if (session := self._weightless.get(graph)) is None:
-            session = self._weightless[graph] = self._pipeline.open(graph, weights, self.tf32)
-        return session
+    def backend_for(self, graph: Graph, is_only_layer: bool) -> Backend:
+        return OnnxBackend(self, TARGET, partial(self._pipeline.open, tf32=self.tf32))
 
-    def chain(self, steps: Sequence[Step]) -> "CudaChain":
-        return CudaChain(self._pipeline, steps)
+    def chain(self, stages: Sequence[Stage], gives_indices: bool) -> "CudaChain":
+        return CudaChain(self._pipeline, stages, gives_indices)
 
     def buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         # The event loop calls this, and pinning a new slab would stall it. The lanes grow the pool when it is short.
@@ -78,16 +76,14 @@ class Cuda:
 
 
 class CudaChain:
-    def __init__(self, pipeline: Pipeline, steps: Sequence[Step]) -> None:
-        self._pipeline, self._steps = pipeline, steps
-        self._routes: dict[object, Route] = {}  # The one that was used longest ago is first.
+    def __init__(self, pipeline: Pipeline, stages: Sequence[Stage], gives_indices: bool = False) -> None:
+        self._pipeline, self._stages, self._gives_indices = pipeline, stages, gives_indices
+        self._schedules: dict[object, Schedule] = {}  # The one that was used longest ago is first.
         self._lock = threading.Lock()
 
-    def run(self, x: Rows, extras: dict[str, Array]) -> Array:
-        return self._pipeline.run(self._work(x, extras))
-
-    def run_together(self, batches: Sequence[tuple[Rows, dict[str, Array]]]) -> list[Array]:
-        return self._pipeline.run_together([self._work(x, extras) for x, extras in batches])
+    def __call__(self, batches: Sequence[Batch]) -> list[Array]:
+        works = [self._work(x, extras) for x, extras in batches]
+        return [self._pipeline.run(*works)] if len(works) == 1 else self._pipeline.run_together(works)
 
     def _work(self, x: Rows, extras: dict[str, Array]) -> Work:
         pieces = x if isinstance(x, list) else [x]
@@ -96,11 +92,14 @@ class CudaChain:
             raise ValueError("the pieces of a batch differ in type or width")
         key = shape, dtype, *[(name, extra.shape, extra.dtype) for name, extra in extras.items()]
         with self._lock:
-            route = self._routes.pop(key, None) or Route(self._steps, self._pipeline.edges, shape, dtype, extras)
-            self._routes[key] = route
-            if len(self._routes) > _KEPT_ROUTES:
-                del self._routes[next(iter(self._routes))]
-        return Work(route, pieces, extras)
+            dtypes = dtype, FP32.dtype if self._gives_indices else dtype  # 16 bits would round an index.
+            schedule = self._schedules.pop(key, None) or Schedule(
+                self._stages, self._pipeline.edges, shape, dtypes, extras
+            )
+            self._schedules[key] = schedule
+            if len(self._schedules) > _KEPT_SCHEDULES:
+                del self._schedules[next(iter(self._schedules))]
+        return Work(schedule, pieces, extras)
 
 
 def _open_pipeline(index: int, max_bytes: int | None) -> Pipeline:
@@ -123,8 +122,9 @@ def _check_edges(pipeline: Pipeline) -> None:
     """Requests rely on the casts and on the check for finiteness, which no model's stored answers try."""
     x = np.arange(12, dtype=np.float32).reshape(3, 4)
     x[1, 3] = np.inf
-    for dtype in (FP32.dtype, *Cuda.half_types):
-        copy = Step("copy", pipeline.edges.copy, extras=(), is_linear=True, width=4, widest=4)
-        y = CudaChain(pipeline, [copy]).run(x.astype(dtype), {}).astype(np.float32)
+    rows = Port("x", "x", 4, FP32.dtype, is_watched=True)
+    copy = CudaChain(pipeline, [Stage(pipeline.edges.copy, (rows,), (rows._replace(name="y"),))])
+    for dtype in (FP32.dtype, *HALF_TYPES):
+        y = copy([(x.astype(dtype), {})])[0].astype(np.float32)
         if not (np.array_equal(y[::2], x[::2]) and np.isnan(y[1]).all()):
             raise RuntimeError(f"rows of {dtype} come back from it wrong")

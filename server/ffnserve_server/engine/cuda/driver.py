@@ -59,6 +59,8 @@ class Card:
         return int(_call(driver.cuMemAlloc, size)[0])
 
     def free(self, address: int) -> None:
+        """It waits for all the work that is queued on the card."""
+        self.activate()
         _call(driver.cuMemFree, address)
 
     def allocate_pinned(self, size: int) -> int:

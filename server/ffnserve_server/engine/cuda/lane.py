@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..device import Array
+from .binding import Region
 from .driver import Card, Stream
 from .pinned import PinnedPool
-from .route import Region, Route
+from .schedule import Schedule
 
 # Pieces of this size cross the bus from where they are. Smaller ones are joined in pinned memory, to save calls.
 _OWN_COPY_BYTES = 1 << 17
@@ -27,23 +28,23 @@ class Lane:
         self.addresses, self._sizes = [0, 0], [0, 0]  # These are of the input region and the output region.
         self.held: list[Array] = []  # Queued copies still need this memory of the host's.
 
-    def reserve(self, route: Route) -> None:
+    def reserve(self, schedule: Schedule) -> None:
         for region in (Region.INPUT, Region.OUTPUT):
-            if route.sizes[region] > self._sizes[region]:
+            if schedule.sizes[region] > self._sizes[region]:
                 # The old buffer goes last, so that a card with no room left still serves the batches that it did.
-                old, size = self.addresses[region], size_class(route.sizes[region])
+                old, size = self.addresses[region], size_class(schedule.sizes[region])
                 self.addresses[region], self._sizes[region] = self._card.allocate(size), size
                 if old:
                     self._card.free(old)
 
-    def upload(self, route: Route, pieces: list[Array], extras: Mapping[str, Array]) -> None:
-        self._upload_joined(route.x.offset, pieces)
-        for name, place in route.extras.items():
+    def upload(self, schedule: Schedule, pieces: list[Array], extras: Mapping[str, Array]) -> None:
+        self._upload_joined(schedule.x.offset, pieces)
+        for name, place in schedule.extras.items():
             self._upload_joined(place.offset, [extras[name]])
 
-    def download(self, route: Route) -> Array:
+    def download(self, schedule: Schedule) -> Array:
         """The bytes that will hold the output region, once the stream has been waited for."""
-        block = self._pinned.take(route.sizes[Region.OUTPUT], may_grow=True)
+        block = self._pinned.take(schedule.sizes[Region.OUTPUT], may_grow=True)
         self.held.append(block)
         self.stream.download(block.ctypes.data, self.addresses[Region.OUTPUT], len(block))
         return block

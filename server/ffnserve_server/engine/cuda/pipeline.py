@@ -5,32 +5,35 @@ safe for batches to share the arena and the scratch buffers, and so a process ha
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from queue import LifoQueue
 from typing import NamedTuple
 
 import numpy as np
 import onnxruntime as ort
 
-from ..device import ONNX_TYPES, Array, Weights
+from ..device import Array
+from ..onnx.builder import DType, OnnxModel
+from .binding import Binding, Placement, Ports, Region, Session
 from .driver import Card, Stream
+from .edges import Edges
 from .lane import Lane, size_class
 from .pinned import PinnedPool
-from .route import Launch, Region, Route
-from .sessions import PROVIDER, EdgeSessions, open_on_stream
+from .schedule import Schedule
+from .sessions import PROVIDER, open_on_stream
 
 LANES = 3
 # The host sleeps through a batch of this many tokens, so that three lanes do not keep three cores spinning.
 _SLEEP_TOKENS = 256
-_SCRATCH: list[Region] = [region for region in Region if region not in (Region.INPUT, Region.OUTPUT)]
+_SCRATCH = (Region.EVEN, Region.ODD, Region.WATCHED)
 
 
 class Work(NamedTuple):
     """One batch."""
 
-    route: Route
+    schedule: Schedule
     pieces: list[Array]
     extras: Mapping[str, Array]
 
@@ -42,6 +45,23 @@ class _Buffer(NamedTuple):
 
 
 _NO_BUFFER = _Buffer(None, 0, 0)
+
+
+class _Weights:
+    """One allocation, since the driver rounds each large one up to 2 MiB."""
+
+    def __init__(self, card: Card, stream: Stream, arrays: Mapping[str, tuple[Array, DType]]) -> None:
+        self.placements, used = dict[str, Placement](), 0
+        for name, (array, dtype) in arrays.items():
+            self.placements[name] = Placement.after(Region.WEIGHTS, used, array.shape, dtype)
+            used = self.placements[name].end
+        card.activate()
+        self.address = card.allocate(used)
+        weakref.finalize(self, card.free, self.address).atexit = False
+        for name, (array, dtype) in arrays.items():
+            converted = np.ascontiguousarray(array, dtype)
+            stream.upload(self.address + self.placements[name].offset, converted.ctypes.data, converted.nbytes)
+            stream.synchronize(sleep=False)
 
 
 class Pipeline:
@@ -64,10 +84,30 @@ class Pipeline:
         self._scratch = dict.fromkeys(_SCRATCH, _NO_BUFFER)
         self._run_options = ort.RunOptions()
         self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        self.edges = EdgeSessions.open(card.index, self._compute.handle)
+        self._loading, self._loading_stream = threading.Lock(), Stream()
+        # Each session makes cuBLAS handles of its own, so layers share those that hold no weights.
+        self._shared = weakref.WeakValueDictionary[tuple[bytes, bool], ort.InferenceSession]()
+        self.edges = Edges(lambda model: self.open([model], tf32=False)[0])
 
-    def open(self, graph: bytes, weights: Weights, tf32: bool) -> ort.InferenceSession:
-        return open_on_stream(graph, weights, self.card.index, self._compute.handle, tf32)
+    def open(self, models: Sequence[OnnxModel], tf32: bool) -> list[Session]:
+        """Opens one layer's models, and puts their weights on the card."""
+        arrays = {name: weight for model in models for name, weight in model.weight_inputs.items()}
+        index, sessions = self.card.index, []
+        with self._loading:
+            weights = _Weights(self.card, self._loading_stream, arrays) if arrays else None
+            for model in models:
+                key = model.proto.SerializeToString(), tf32
+                session = self._shared.get(key) or open_on_stream(model, index, self._compute.handle, tf32)
+                if not model.weights:
+                    self._shared[key] = session
+                binding = None
+                if weights and model.weight_inputs:
+                    binding, placed = Binding(session, index, weights), weights.placements
+                    binding.bind(
+                        Ports({name: placed[name] for name in model.weight_inputs}, {}), [weights.address] * len(Region)
+                    )
+                sessions.append(Session(session, index, binding))
+        return sessions
 
     def run(self, work: Work) -> Array:
         """Up to LANES threads may be in here at once."""
@@ -79,7 +119,7 @@ class Pipeline:
                 self._finish(lane, work)
             finally:
                 self._idle_lanes.put(lane)
-        return work.route.unpack(downloaded)
+        return work.schedule.unpack(downloaded)
 
     def run_together(self, works: Sequence[Work]) -> list[Array]:
         """Puts a batch on each lane before it waits for any."""
@@ -88,49 +128,37 @@ class Pipeline:
             for lane, work in zip(lanes, works, strict=True):
                 in_flight.callback(self._finish, lane, work)
                 downloads.append(self._start(lane, work))
-        return [work.route.unpack(downloaded) for work, downloaded in zip(works, downloads, strict=True)]
+        return [work.schedule.unpack(downloaded) for work, downloaded in zip(works, downloads, strict=True)]
 
     def _start(self, lane: Lane, work: Work) -> Array:
-        route = work.route
+        schedule = work.schedule
         self.card.activate()
-        lane.reserve(route)
-        lane.upload(route, work.pieces, work.extras)
+        lane.reserve(schedule)
+        lane.upload(schedule, work.pieces, work.extras)
         with self._queueing:
             self._compute.wait_for(lane.stream)
             try:
-                for launch in self._bound_launches(lane, route):
-                    launch()
+                addresses = lane.addresses + self._scratch_addresses(schedule)
+                for binding, ports in schedule.launches:
+                    binding.launch(ports, addresses, self._run_options)
             except BaseException:
                 # If memory ran out, what this batch did get must not starve the next.
                 self._scratch = dict.fromkeys(_SCRATCH, _NO_BUFFER)
                 raise
             finally:
                 lane.stream.wait_for(self._compute)
-        return lane.download(route)
+        return lane.download(schedule)
 
     def _finish(self, lane: Lane, work: Work) -> None:
         """This is a batch's one wait. A batch that failed needs it too, since part of it may have been queued."""
-        lane.stream.synchronize(sleep=work.route.tokens >= _SLEEP_TOKENS)
+        lane.stream.synchronize(sleep=work.schedule.tokens >= _SLEEP_TOKENS)
         lane.held.clear()
 
-    def _bound_launches(self, lane: Lane, route: Route) -> list[Callable[[], None]]:
+    def _scratch_addresses(self, schedule: Schedule) -> list[int]:
         for region in _SCRATCH:
-            if route.sizes[region] > self._scratch[region].size:
-                self._grow_scratch(region, size_class(route.sizes[region]))
-        addresses = lane.addresses + [buffer.address for buffer in self._scratch.values()]
-        kept = route.bound.get(lane)
-        if kept is None or kept[0] != addresses:
-            kept = route.bound[lane] = addresses, [self._bind(launch, addresses) for launch in route.launches]
-        return kept[1]
-
-    def _bind(self, launch: Launch, addresses: list[int]) -> Callable[[], None]:
-        binding = launch.session.io_binding()
-        for name, place in (*launch.inputs.items(), ("y", launch.output)):
-            bind = binding.bind_output if name == "y" else binding.bind_input
-            address = addresses[place.region] + place.offset
-            bind(name, "cuda", self.card.index, ONNX_TYPES[place.dtype], place.shape, address)
-        # The public `run_with_iobinding` first makes checks in Python, which take ten times as long as the call.
-        return partial(launch.session._sess.run_with_iobinding, binding._iobinding, self._run_options)
+            if schedule.sizes[region] > self._scratch[region].size:
+                self._grow_scratch(region, size_class(schedule.sizes[region]))
+        return [buffer.address for buffer in self._scratch.values()]
 
     def _grow_scratch(self, region: Region, size: int) -> None:
         self._scratch[region] = _NO_BUFFER  # The arena can then count the old buffer as part of the new.

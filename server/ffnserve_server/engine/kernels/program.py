@@ -1,21 +1,22 @@
 """A program that is one native call."""
 
+import math
 import threading
 from collections.abc import Sequence
 
 import numpy as np
 
-from ffnserve_ir.folder.manifest import Kind
+from ffnserve_ir.graph import Graph
+from ffnserve_ir.operations import Edit, Read, Spatial
 
 from ..device import Array, Device, Rows, joined
 from ..pool import Pool
+from .activations import MAGNITUDE_BITS
 from .codegen import memory
-from .codegen.compiler import compiler_for
+from .codegen.compiler import Compiler
 from .codegen.memory import Slot, Workspace, address_of
 from .codegen.step import Step
-from .codegen.target import Target
-from .generators.rows import MAGNITUDE_BITS
-from .thread_pool import Crew
+from .thread_pool import NativeThreadPool
 
 # Reading the weights takes about as long as the arithmetic for this many tokens.
 _TOKENS_PER_READ = 4
@@ -23,66 +24,70 @@ _TOKENS_PER_READ = 4
 _PRODUCTS_PER_THREAD = 2_500_000
 
 
-class Kernels:
+class Runner:
     """What all the kernel programs of one device share."""
 
-    def __init__(self, device: Device, pool: Pool, turn: threading.Lock) -> None:
-        self.device, self.pool, self.turn = device, pool, turn
-        self.compiler = compiler_for(Target.host())
+    def __init__(self, device: Device, pool: Pool, turn: threading.Lock, compiler: Compiler) -> None:
+        self.device, self.pool, self.turn, self.compiler = device, pool, turn, compiler
         self.workspace = Workspace()
-        self.crew = Crew(self.compiler, self.workspace.frame)
+        self.threads = NativeThreadPool(compiler, self.workspace.frame)
 
 
 class KernelProgram:
-    kind: Kind = "position_wise"
-    needs_steady_rows = False
-    takes_out = True
+    needs_private_input_copy = False
 
-    def __init__(
-        self, kernels: Kernels, steps: Sequence[Step], weights: int, d_in: int, d_out: int, d_hidden: int = 0
-    ) -> None:
-        """`weights` is how many it multiplies by. If it is given `chosen`, its steps must end at the hidden layer."""
-        self.device, self.d_in, self.d_out, self.d_hidden = kernels.device, d_in, d_out, d_hidden
-        self._kernels, self._steps, self._weights = kernels, steps, weights
+    def __init__(self, runner: Runner, graph: Graph, steps: Sequence[Step], products: int, is_sequence: bool) -> None:
+        """`products` counts its multiplications for each token. If it reads neurons, its steps give them all."""
+        self.device, self.is_sequence, self.takes_out = runner.device, is_sequence, not is_sequence
+        self.d_in, self.d_out, self._d_hidden = graph.d_in, graph.d_out, graph.d_hidden
+        self._runner, self._steps, self._products = runner, steps, products
+        self._reads = any(isinstance(node.op, Read) for node in graph.nodes)
+        self._edits = any(isinstance(node.op, Edit) for node in graph.nodes)
+        self._longest = min((op.length for _, op, _ in graph.nodes if isinstance(op, Spatial)), default=math.inf)
         self._list = np.array([*(address_of(step.record) for step in steps), 0], np.int64)
         self._address = address_of(self._list)
         self._reserved_tokens = 0
         self.widest = max(buffer.token_values for step in steps for buffer in step.buffers)
 
     def run(self, x: Rows, **extras: Array) -> Array:
-        x = np.ascontiguousarray(joined(x), np.float32)
-        tokens, kernels = len(x), self._kernels
-        if x.shape != (tokens, self.d_in):
+        x, runner = np.ascontiguousarray(joined(x), np.float32), self._runner
+        if x.ndim != 2 + self.is_sequence or x.shape[-1] != self.d_in:
             raise ValueError(f"the rows have shape {list(x.shape)}, and the layer takes a width of {self.d_in}")
-        reads = "chosen" in extras
-        shape = tokens, self.d_hidden if reads else self.d_out
+        tokens, shape = x.size // self.d_in, (*x.shape[:-1], self.d_out)
         if (y := extras.get("out")) is None:
             y = memory.output(shape)
         elif y.shape != shape or y.dtype != np.float32 or not y.flags.c_contiguous:
             raise ValueError(f"the result needs contiguous float32 of shape {list(shape)}")
-        helpers = min(
-            kernels.pool.helpers, max(0, (tokens + _TOKENS_PER_READ) * self._weights // _PRODUCTS_PER_THREAD - 1)
-        )
-        with kernels.turn:
+        work = (tokens + _TOKENS_PER_READ) * self._products
+        helpers = min(runner.pool.helpers, max(0, work // _PRODUCTS_PER_THREAD - 1))
+        with runner.turn:
             if tokens > self._reserved_tokens:
-                kernels.workspace.reserve({buffer for step in self._steps for buffer in step.buffers}, tokens)
+                runner.workspace.reserve({buffer for step in self._steps for buffer in step.buffers}, tokens)
                 self._reserved_tokens = tokens
-            if self.d_hidden:
+            if self._edits:
                 self._post_edits(tokens, extras)
+            if self.is_sequence:
+                self._post_lengths(x.shape[:2], extras)
             if helpers:
-                kernels.pool.lend(kernels.crew)
-            kernels.crew.run(self._address, tokens, address_of(x), address_of(y), helpers)
-        return _read_neurons(y, extras["chosen"]) if reads else y
+                runner.pool.lend(runner.threads)
+            runner.threads.run(self._address, tokens, address_of(x), address_of(y), helpers)
+        return _read_neurons(y, extras["chosen"]) if self._reads else y
 
     def _post_edits(self, tokens: int, extras: dict[str, Array]) -> None:
         """The arrays are put back in `extras`, which keeps them alive during the call."""
-        places = extras["places"] = np.ascontiguousarray(extras.get("places", ()), np.int64)
-        values = extras["values"] = np.ascontiguousarray(extras.get("values", ()), np.float32)
-        if places.shape != values.shape or not ((places >= 0) & (places < tokens * self.d_hidden)).all():
+        places = extras["places"] = np.ascontiguousarray(extras["places"], np.int64)
+        changes = extras["changes"] = np.ascontiguousarray(extras["changes"], np.float32)
+        if changes.shape != (places.size, 2) or not ((places >= 0) & (places < tokens * self._d_hidden)).all():
             raise ValueError("an edit is outside the hidden layer")
-        frame = self._kernels.workspace.frame
-        frame[Slot.EDIT_COUNT] = places.size
-        frame[Slot.EDIT_PLACES], frame[Slot.EDIT_VALUES] = address_of(places), address_of(values)
+        posted = places.size, address_of(places), address_of(changes)
+        self._runner.workspace.frame[Slot.EDIT_COUNT : Slot.EDIT_CHANGES + 1] = posted
+
+    def _post_lengths(self, shape: tuple[int, ...], extras: dict[str, Array]) -> None:
+        mask = extras.get("mask", np.ones(shape, bool))
+        if mask.shape != shape or shape[1] > self._longest:
+            raise ValueError(f"sequences of shape {list(shape)} do not fit their mask, or the spatial weights")
+        lengths = extras["lengths"] = np.count_nonzero(mask, axis=1).astype(np.int64)
+        self._runner.workspace.frame[Slot.SEQUENCES : Slot.LENGTHS + 1] = *shape, address_of(lengths)
 
 
 def _read_neurons(hidden: Array, chosen: Array) -> Array:

@@ -1,105 +1,163 @@
-"""A layer's stages as onnxruntime sessions. Its programs share them, and so the weights."""
+"""Compiles graphs for onnxruntime. Each becomes a chain of sessions."""
 
-import functools
-import threading
-from pathlib import Path
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple, Protocol, cast
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
 
 from ffnserve_ir.errors import LoadError
-from ffnserve_ir.folder.files import read_checked, read_tensors
-from ffnserve_ir.folder.manifest import Kind, Layer, Part, read_expert
-from ffnserve_ir.matrix import Array, dequantised
+from ffnserve_ir.graph import Graph, Node
+from ffnserve_ir.operations import Norm, Opaque, Read, Route
+from ffnserve_ir.tensors import Tensors
+from ffnserve_ir.weight_formats import FP32
 
-from ...forks import delay_forks
-from ..device import Device, Step
-from ..neurons import NeuronWeights
-from ..program import SessionChain
+from ..device import Array, Compiled, Device, Program, Rows
+from .builder import DType, OnnxBuilder, OnnxModel, Target
+from .lowering import Lowering
+from .stages import Port, Stage, cut
 
-_READING = threading.Lock()
+_EXTRAS = ("mask", "places", "changes", "chosen")
+Batch = tuple[Rows, dict[str, Array]]
 
 
-class Graphs:
-    engine = "onnxruntime"
+class SessionDevice(Device, Protocol):
+    def chain(self, stages: Sequence[Stage], gives_indices: bool) -> Callable[[Sequence[Batch]], list[Array]]:
+        """What runs these stages on some batches, all in flight at once. Indices come back in float32."""
 
-    def __init__(self, device: Device, folder: Path, spec: Layer, kind: Kind) -> None:
-        self._device, self._folder, self._spec, self._kind = device, folder, spec, kind
-        from_experts = _experts_weights(folder, spec)
-        self._steps = {name: self._open(name, from_experts.pop(name, {})) for name in spec.stages}
 
-    def program(self, part: Part, edits: bool = False, reads: bool = False) -> SessionChain:
-        spec, names = self._spec, self._spec.parts[part]
-        if edits or reads:
-            hidden, reading = names.index("up") + 1, ["spread", "read"] if spec.mixture else ["read"]
-            names = [*names[:hidden], *(["edit"] if edits else []), *(reading if reads else names[hidden:])]
-        d_hidden = spec.d_hidden or 0 if edits or reads else 0
-        steps = [self._steps[name] for name in names]
-        return SessionChain(self._device, steps, self._kind, spec.d_in, spec.d_out, d_hidden)
+@dataclass(eq=False)
+class SessionProgram:
+    device: Device
+    stages: list[Stage]
+    is_sequence: bool
+    d_in: int
+    d_out: int
+    gives_indices: bool = False
+    takes_out = False
 
-    def up(self, edits: bool) -> SessionChain:
-        names, d_hidden = self._spec.parts["mlp"], self._spec.d_hidden or 0
-        steps = [self._steps[name] for name in (*names[: names.index("up") + 1], *["edit"] * edits)]
-        return SessionChain(self._device, steps, self._kind, self._spec.d_in, d_hidden, d_hidden * edits)
+    def __post_init__(self) -> None:
+        self.widest = max(self.d_in, *(stage.widest for stage in self.stages))
+        # Some of onnxruntime's operators trust two readings of a value to agree. A card reads its own copy.
+        self.needs_private_input_copy = self.device.name == "cpu"
+        self._run = cast(SessionDevice, self.device).chain(self.stages, self.gives_indices)
 
-    def down(self) -> SessionChain:
-        names = self._spec.parts["mlp"]
-        steps = [self._steps[name] for name in names[names.index("up") + 1 :]]
-        return SessionChain(self._device, steps, self._kind, self._spec.d_hidden or 0, self._spec.d_out)
+    def run(self, x: Rows, **extras: Array) -> Array:
+        return self._run([self._batch(x, extras)])[0]
 
-    def router(self, part: Part) -> SessionChain:
-        names = self._spec.parts[part]
-        steps = [self._steps[name] for name in (*names[: names.index("route") + 1], "choices")]
-        return SessionChain(self._device, steps, self._kind, self._spec.d_in, steps[-1].width or 0)
+    def run_together(self, batches: Sequence[Array]) -> list[Array]:
+        """Runs one batch on each of the device's lanes, all in flight at once."""
+        return self._run([self._batch(x, {}) for x in batches])
 
-    def neuron_weights(self, expert: int) -> NeuronWeights:
-        """A session does not give its weights back. Rather than hold all of them twice, this reads them again."""
-        spec, mixture = self._spec, self._spec.mixture
-        names = tuple(spec.stages[name].weights for name in ("up", "down") if name in spec.stages)
-        d_hidden = spec.d_hidden or 0
-        if mixture:
-            names = (mixture.files()[expert],)
-            d_hidden = mixture.d_ff if expert < len(mixture.experts) else mixture.d_shared
-        with delay_forks(), _READING:
-            return NeuronWeights.stored(spec, d_hidden, _last_tensors(self._folder, names))
+    def _batch(self, x: Rows, extras: dict[str, Array]) -> Batch:
+        if self.is_sequence and "mask" not in extras:
+            extras["mask"] = np.ones(np.shape(x)[:2], bool)
+        return x, extras
 
-    def _open(self, name: str, from_experts: dict[str, Array]) -> Step:
-        stage = self._spec.stages[name]
-        graph = read_checked(self._folder, stage.graph_for(self._device.name))
-        weights = dequantised(read_tensors(self._folder, stage.weights) | from_experts)
+
+class _Built(NamedTuple):
+    """A stage's model, and its own names and types for its inputs and outputs."""
+
+    model: OnnxModel
+    inputs: list[tuple[str, DType]]
+    outputs: list[tuple[str, DType]]
+
+
+class OnnxBackend(NamedTuple):
+    device: SessionDevice
+    target: Target
+    open: Callable[[Sequence[OnnxModel]], Sequence[Any]]  # It gives the device's session for each model of a layer.
+    name: str = "onnxruntime"
+
+    def compile(self, graphs: Sequence[Graph], tensors: Tensors, is_sequence: bool) -> Compiled:
+        built: dict[Hashable, _Built] = {}
+        tensors = tensors._replace(expert=cache(tensors.expert))
+        planned = [self._stages(graph, tensors, built) for graph in graphs]
         try:
-            session = self._device.open(graph, weights)
+            sessions = dict(zip(built, self.open([each.model for each in built.values()]), strict=True))
         except Exception as error:  # onnxruntime's exceptions share no other base.
-            raise LoadError(f"layer {self._spec.name} does not load on {self._device.name}: {error}") from error
-        extras = tuple(graph_input.name for graph_input in session.get_inputs() if graph_input.name != "x")
-        is_linear = name in ("down", "edit", "spread", "read", "choices") or (name == "post" and not weights)
-        # A module of the user's own does not say how wide it is inside, but its matrices do.
-        sides = [side for tensor in weights.values() if tensor.ndim > 1 for side in tensor.shape]
-        width, widest = _widths(self._spec, name)
-        return Step(name, session, extras, is_linear, width, max(widest, *sides, 1))
+            raise LoadError(f"it does not load on {self.device.name}: {error}") from error
+        programs: list[Program] = []
+        for graph, stages in zip(graphs, planned, strict=True):
+            opened = [stage._replace(session=sessions[stage.session]) for stage in stages]
+            gives_indices = isinstance(graph.nodes[-1].op, Read | Route)
+            programs.append(SessionProgram(self.device, opened, is_sequence, graph.d_in, graph.d_out, gives_indices))
+        return Compiled(programs, {})
 
+    def _stages(self, graph: Graph, tensors: Tensors, built: dict[Hashable, _Built]) -> list[Stage]:
+        """In place of a session, each has its key in `built`."""
+        stages, dtypes, pieces = [], {graph.input: FP32.dtype}, cut(graph)
+        makers = {node.name: node.op for node in graph.nodes}
 
-def _widths(spec: Layer, stage: str) -> tuple[int | None, int]:
-    """The width of a stage's output, and the most values that the manifest implies it holds for each token."""
-    widths = {"pre": spec.d_in, "up": spec.d_hidden, "edit": spec.d_hidden, "read": None}
-    inside = spec.d_hidden or 0
-    if mixture := spec.mixture:
-        widths |= dict.fromkeys(("up", "edit"), mixture.hidden_width)
-        widths |= {"route": spec.d_in + mixture.choice_width, "spread": inside, "choices": 2 * mixture.top_k}
-        of_pairs = max(mixture.hidden_width, (mixture.top_k + 1) * max(spec.d_in + 2, len(mixture.experts)))
-        inside = max(of_pairs, inside) if stage in ("edit", "spread", "read") else of_pairs
-    return widths.get(stage, spec.d_out), max(spec.d_in, spec.d_out, inside)
+        def port(name: str, dtype: DType, value: str, may_hide: bool = False) -> Port:
+            width = None if isinstance(makers.get(value), Read) else graph.types[value].token_values
+            is_watched = may_hide and not isinstance(makers.get(value), Norm)  # A norm's own output is small.
+            return Port(name, "x" if value in (graph.input, graph.output) else value, width, dtype, is_watched)
 
+        for number, nodes in enumerate(pieces):
+            names = [node.name for node in nodes if not graph.types[node.name].is_constant]
+            given = [name for node in nodes for name in node.inputs if name not in names]
+            inputs = [name for name in dict.fromkeys(given) if not graph.types[name].is_constant]
+            later = {graph.output, *(name for piece in pieces[number + 1 :] for node in piece for name in node.inputs)}
+            outputs = [name for name in names if name in later]
+            # Variants may feed the same stage from different values, such as the hidden layer with or without edits.
+            wiring = [(node.op, *(inputs.index(n) if n in inputs else n for n in node.inputs)) for node in nodes]
+            key = (*wiring, *outputs, *((graph.types[name], dtypes[name]) for name in inputs))
+            if key not in built:
+                built[key] = self._build(graph, nodes, {name: dtypes[name] for name in inputs}, outputs, tensors)
+            model, takes, gives = built[key]
+            dtypes |= {value: dtype for value, (_, dtype) in zip(outputs, gives, strict=True)}
+            may_hide, last = any(node.op.hides_overflow for node in nodes), nodes[-1].op
+            # An opaque model does not say how wide it is inside, but its matrices do.
+            matrices = model.weights.values() if isinstance(last, Opaque) else ()
+            sizes = [side for matrix in matrices if matrix.ndim > 1 for side in matrix.shape]
+            for node in nodes:  # Sorting pairs compares each with every expert.
+                kind = graph.types[node.name]
+                sizes += [
+                    kind.token_values,
+                    *(kind.pairs * max(kind.experts, graph.types[n].width) for n in node.inputs),
+                ]
+            stages.append(
+                Stage(
+                    key,
+                    tuple(port(*each, value, may_hide) for each, value in zip(takes, inputs * 2, strict=False)),
+                    tuple(port(*each, value) for each, value in zip(gives, outputs, strict=True)),
+                    tuple(each.name for each in model.proto.graph.input if each.name in _EXTRAS),
+                    max(sizes),
+                    isinstance(last, Opaque) and last.takes_sequences,
+                )
+            )
+        return stages
 
-def _experts_weights(folder: Path, spec: Layer) -> dict[str, dict[str, Array]]:
-    """What the stages `up` and `down` take from the experts' own files, by the names that their graphs use."""
-    weights: dict[str, dict[str, Array]] = {"up": {}, "down": {}}
-    if spec.mixture:
-        count = len(spec.mixture.experts)
-        for expert in range(len(spec.mixture.files())):
-            prefix = f"experts.{expert}." if expert < count else "shared."
-            for name, tensor in read_expert(folder, spec, expert).items():
-                weights["down" if name.startswith("down_proj.") else "up"][prefix + name] = tensor
-    return weights
+    def _build(
+        self, graph: Graph, nodes: Sequence[Node], inputs: dict[str, DType], outputs: list[str], tensors: Tensors
+    ) -> _Built:
+        if isinstance(opaque := nodes[-1].op, Opaque):
+            return self._read_opaque(opaque, tensors)
+        builder, types = OnnxBuilder(self.target), graph.types
+        takes = {
+            name: builder.input(f"input_{number}", ["tokens", types[name].token_values], dtype)
+            for number, (name, dtype) in enumerate(inputs.items())
+        }
+        values, gives = Lowering(builder, types, tensors).run(nodes, takes), []
+        for number, name in enumerate(outputs):
+            row: list[int | str] = ["count", 2] if isinstance(nodes[-1].op, Read) else [types[name].token_values]
+            builder.output(f"output_{number}", values[name], ["tokens", *row])
+            gives.append((f"output_{number}", builder.dtype(values[name])))
+        return _Built(builder.finish(), list(zip(takes.values(), inputs.values(), strict=True)), gives)
 
+    def _read_opaque(self, opaque: Opaque, tensors: Tensors) -> _Built:
+        try:
+            proto = onnx.load_from_string(tensors.file((self.target.is_cpu and opaque.cpu_file) or opaque.file))
+        except DecodeError as error:
+            raise ValueError(f"its file {opaque.file} is no ONNX model") from error
+        weights = {each.name: tensors.own[each.name] for each in proto.graph.initializer if each.name in tensors.own}
 
-@functools.lru_cache(maxsize=1)
-def _last_tensors(folder: Path, names: tuple[str | None, ...]) -> dict[str, Array]:
-    return {key: tensor for name in names for key, tensor in read_tensors(folder, name).items()}
+        def ports(declared: Sequence[onnx.ValueInfoProto]) -> list[tuple[str, DType]]:
+            elements = {each.name: each.type.tensor_type.elem_type for each in declared if each.name not in _EXTRAS}
+            return [(name, onnx.helper.tensor_dtype_to_np_dtype(element)) for name, element in elements.items()]
+
+        return _Built(OnnxModel(proto, weights), ports(proto.graph.input), ports(proto.graph.output))

@@ -23,7 +23,7 @@ async def describe_neuron(model: str, layer: str, index: int, service: Current) 
 @router.get(f"{_LAYER}/spatial", tags=["inside"], dependencies=[NO_OPTIONS], response_model=Spatial)
 async def spatial_weights(model: str, layer: str, service: Current) -> Response:
     found = service.model(model)
-    fields = found.exhibits.spatial.get(found.layer(model, layer).spec.name)
+    fields = found.inspector.spatial.get(found.layer(model, layer).spec.name)
     if fields is None:
         raise RequestError("not_gmlp", f"model {quoted(model)} is not a gMLP, so it has no spatial weights")
     body = await asyncio.to_thread(orjson.dumps, fields, option=orjson.OPT_SERIALIZE_NUMPY)

@@ -116,7 +116,7 @@ def _example(service: Service, path: str) -> tuple[Schema, list[list[int]]]:
     choices = [
         (model.manifest.min_length * layer.spec.d_in, name, layer.spec, model.manifest.min_length)
         for name, model in service.repository.models.items()
-        for layer in [each for each in model.layers.values() if each.routers or "experts" not in path][:1]
+        for layer in [each for each in model.layers.values() if each.spec.mixture or "experts" not in path][:1]
         if ("{layer}" in path or model.whole)
         and ("neurons" not in path or layer.spec.d_hidden)
         and ("spatial" not in path or model.manifest.kind == "sequence")

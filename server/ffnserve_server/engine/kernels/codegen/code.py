@@ -36,9 +36,9 @@ class Span(NamedTuple):
             arguments = value.node, (row + self.start).node, I32(1), self.mask.node
             call(row.builder, f"llvm.masked.store.{suffix(value.type)}.p0", VOID, *arguments)
 
-    def inside(self, value: Value) -> Value:
-        """`value`, with zero in the lanes past the end."""
-        return value if self.mask is None else value.where(self.mask, 0)
+    def inside(self, value: Value, outside: float = 0) -> Value:
+        """`value`, with `outside` in the lanes past the end."""
+        return value if self.mask is None else value.where(self.mask, outside)
 
 
 class Code:

@@ -2,14 +2,15 @@
 
 import math
 import mmap
-from collections.abc import Mapping
 from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ffnserve_ir.matrix import Array, shaped
+from ffnserve_ir.matrix import Array
+
+_FRAME_SLOTS = 4096
 
 
 def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
@@ -26,10 +27,6 @@ def owned(vector: Array) -> Array:
     copy = allocate(vector.shape, np.float32)
     copy[:] = vector
     return copy
-
-
-def owned_vector(tensors: Mapping[str, Array], name: str, width: int) -> Array | None:
-    return owned(shaped(tensors, name, width)) if name in tensors else None
 
 
 def output(shape: tuple[int, ...]) -> Array:
@@ -49,46 +46,45 @@ class Slot(IntEnum):
     OUTPUT = 2
     EDIT_COUNT = 3
     EDIT_PLACES = 4
-    EDIT_VALUES = 5
+    EDIT_CHANGES = 5
     PAIRS = 6  # In a mixture, this counts each token once for each of its experts.
     BLOCK_COUNT = 7
-    # The rest are scratch space.
-    NORMED = 8
-    HIDDEN = 9
-    CODES = 10
-    FIRED = 11
-    LOGITS = 12
-    ROUTING = 13
-    CHOICES = 14
-    PLACES = 15
-    BLOCKS = 16
-    PAIR_ROWS = 17
-    SHARED_HIDDEN = 18
+    SEQUENCES = 8
+    PADDED_LENGTH = 9
+    LENGTHS = 10
+    SCRATCH = 11  # This and all that follow it are scratch space.
 
 
 class Buffer(NamedTuple):
-    """[rows, width] of 32-bit values, at the address that the frame has in this slot."""
+    """[rows, width] of 32-bit values, within the rows of `stride` values whose address the frame has in this slot."""
 
-    slot: Slot
+    slot: int
     width: int
-    rows_per_token: int = 1
+    rows_per_token: int
+    stride: int
+    offset: int = 0
 
     @property
     def token_values(self) -> int:
-        return self.rows_per_token * self.width
+        return self.rows_per_token * self.stride
+
+    @property
+    def rows(self) -> Slot:
+        """Where the frame has the number of its rows."""
+        return Slot.PAIRS if self.rows_per_token > 1 else Slot.TOKENS
 
 
 class Workspace:
     """The frame and the scratch space. A device runs one program at a time, so they all share this."""
 
     def __init__(self) -> None:
-        self.frame = np.zeros(len(Slot), np.int64)
-        self._scratch: dict[Slot, Array] = {}
+        self.frame = np.zeros(_FRAME_SLOTS, np.int64)
+        self._scratch: dict[int, Array] = {}
 
     def reserve(self, buffers: set[Buffer], tokens: int) -> None:
         """Scratch space only grows, so a program that has reserved for some tokens need not ask again."""
         for buffer in buffers:
             slot, values = buffer.slot, tokens * buffer.token_values
-            if slot >= Slot.NORMED and len(self._scratch.get(slot, ())) < values:
+            if slot >= Slot.SCRATCH and len(self._scratch.get(slot, ())) < values:
                 self._scratch[slot] = allocate((values,), np.float32)
                 self.frame[slot] = address_of(self._scratch[slot])

@@ -21,9 +21,10 @@ class Rows(NamedTuple):
 
     first: Pointer
     width: Value
+    stride: Value
 
     def at(self, token: Value) -> Pointer:
-        return self.first + token * self.width
+        return self.first + token * self.stride
 
 
 class Tasks(NamedTuple):
@@ -75,20 +76,20 @@ def _words(argument: Any) -> list[int]:
     if type(argument) is float:
         return [int(np.float64(argument).view(np.int64))]
     if type(argument) is Buffer:
-        return [argument.slot, argument.width]
+        return [argument.slot, argument.offset, argument.width, argument.stride]
     return [argument] if type(argument) is int else []
 
 
 def _emit(code: Code, generator: Callable[..., None], kinds: tuple[tuple[str, Hashable], ...]) -> None:
     record, frame, first, last = code.arguments
     record, frame = record.viewed(I64), frame.viewed(I64)
-    words = (record[index] for index in range(_HEAD_WORDS, _HEAD_WORDS + 2 * len(kinds)))
+    words = (record[index] for index in range(_HEAD_WORDS, _HEAD_WORDS + 4 * len(kinds)))
     arguments: dict[str, Any] = {}
     for name, kind in kinds:
         if kind is np.ndarray:
             arguments[name] = code.pointer(next(words), F32)
         elif kind is Buffer:
-            arguments[name] = Rows(code.pointer(frame[next(words)], F32), next(words))
+            arguments[name] = Rows(code.pointer(frame[next(words)], F32) + next(words), next(words), next(words))
         elif kind is float:
             arguments[name] = next(words).viewed(F64).to(F32)
         else:

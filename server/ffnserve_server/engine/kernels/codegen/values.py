@@ -92,11 +92,11 @@ class Value:
         nodes = [self.node, *(self.like(other).node for other in others)]
         return Value(self.builder, call(self.builder, f"llvm.{intrinsic}.{suffix(self.type)}", self.type, *nodes))
 
-    def times_plus(self, factor: Operand, addend: Operand) -> "Value":
+    def fma(self, factor: Operand, addend: Operand) -> "Value":
         return self.apply("fmuladd", factor, addend)
 
     def fold(self, operation: str) -> "Value":
-        """The lanes joined into one scalar by `add`, or by an integer intrinsic such as `smax`."""
+        """The lanes joined into one scalar by `add`, or by an intrinsic such as `smax`."""
         value = self
         while value.lanes > 2:
             half = value.lanes // 2

@@ -70,60 +70,40 @@ def dispatch(code: Code, tasks: Tasks, x: Rows, pairs: Rows, choices: Rows, plac
                 span.store(target, values * weight if weigh else values)
 
 
-def combine(
-    code: Code,
-    tasks: Tasks,
-    pairs: Rows,
-    y: Rows,
-    choices: Rows,
-    places: Rows,
-    weigh: bool,
-    has_shared: bool,
-    shared_weight: Rows | None,
-) -> None:
-    """Sums each token's pairs into y. If there are shared experts, y holds their output to begin with."""
+def combine(code: Code, tasks: Tasks, pairs: Rows, y: Rows, choices: Rows, places: Rows, weigh: bool) -> None:
     for token in code.range(tasks.first, tasks.last):
         for span in code.spans(y.width):
-            total = code.variable(span.load(y.at(token)) if has_shared else code.constant(0, F32, code.lanes))
-            if shared_weight is not None:
-                total.set(total * shared_weight.at(token)[0])
+            total = code.variable(code.constant(0, F32, code.lanes))
             for slot in code.range(0, places.width):
                 values = span.load(pairs.at(_place(places, token, slot)))
-                total.set(values.times_plus(_weight(choices, token, slot), total) if weigh else values + total)
+                total.set(values.fma(_weight(choices, token, slot), total) if weigh else values + total)
             span.store(y.at(token), total)
 
 
-def set_pairs_neurons(
-    code: Code, tasks: Tasks, hidden: Rows, shared: Rows | None, choices: Rows, places: Rows, experts: Value
-) -> None:
-    """Sets the frame's edits, except those to an expert that the token did not choose. It is one task."""
-    edited = code.pointer(tasks.frame[Slot.EDIT_PLACES], I64)
-    values = code.pointer(tasks.frame[Slot.EDIT_VALUES], F32)
-    routed = experts * hidden.width
-    d_hidden = routed if shared is None else routed + shared.width
-    for edit in code.range(0, tasks.frame[Slot.EDIT_COUNT]):
-        token, neuron = edited[edit] // d_hidden, edited[edit] % d_hidden
-        for slot in code.range(0, places.width):
-            with code.when(_expert(choices, token, slot).equals(neuron // hidden.width)):
-                hidden.at(_place(places, token, slot))[neuron % hidden.width] = values[edit]
-        if shared is not None:
-            with code.when(neuron >= routed):
-                shared.at(token)[neuron - routed] = values[edit]
-
-
-def spread(code: Code, tasks: Tasks, hidden: Rows, shared: Rows | None, y: Rows, choices: Rows, places: Rows) -> None:
-    """Writes each token's whole hidden layer, in which the experts that it did not choose are zero."""
-
-    def copy(source: Pointer, target: Pointer, width: Value, addend: Value) -> None:
-        for span in code.spans(width):
-            span.store(target, span.load(source) + addend)
-
+def spread(code: Code, tasks: Tasks, hidden: Rows, y: Rows, choices: Rows, places: Rows) -> None:
     for token in code.range(tasks.first, tasks.last):
+        overflow = _weight(choices, token, code.constant(0)) * 0  # This is NaN if the router has overflowed.
         for span in code.spans(y.width):
             span.store(y.at(token), code.constant(0, F32, code.lanes))
-        overflow = _weight(choices, token, code.constant(0)) * 0  # This is NaN if the router has overflowed.
         for slot in code.range(0, places.width):
             target = y.at(token) + _expert(choices, token, slot) * hidden.width
-            copy(hidden.at(_place(places, token, slot)), target, hidden.width, overflow)
-        if shared is not None:
-            copy(shared.at(token), y.at(token) + (y.width - shared.width), shared.width, overflow)
+            for span in code.spans(hidden.width):
+                span.store(target, span.load(hidden.at(_place(places, token, slot))) + overflow)
+
+
+def edit(
+    code: Code, tasks: Tasks, hidden: Rows, first: Value, total: Value, choices: Rows | None, places: Rows | None
+) -> None:
+    """Applies those of the frame's edits that fall in these rows or pairs. It is one task."""
+    edited = code.pointer(tasks.frame[Slot.EDIT_PLACES], I64)
+    changes = code.pointer(tasks.frame[Slot.EDIT_CHANGES], F32)
+    for number in code.range(0, tasks.frame[Slot.EDIT_COUNT]):
+        token, neuron = edited[number] // total, edited[number] % total - first
+        run, factor, offset = neuron // hidden.width, changes[number * 2], changes[number * 2 + 1]
+        for slot in code.range(0, 1 if places is None else places.width):
+            wanted, row = (
+                (_expert(choices, token, slot), _place(places, token, slot)) if choices and places else (0, token)
+            )
+            with code.when((neuron >= 0) & run.equals(wanted)):
+                value = hidden.at(row) + neuron % hidden.width
+                value.store(offset.where(factor.equals(0), value.load() * factor + offset))

@@ -2,12 +2,13 @@
 
 import math
 
-from ffnserve_ir.mixture import Routing
+from ffnserve_ir.routing import Routing
 
 from ..activations import exp, sigmoid
 from ..codegen.code import Code
 from ..codegen.step import Rows, Tasks
 from ..codegen.values import F32, Pointer, Value
+from .rows import softmax_row
 
 # A token's scratch space has this many rows, each with a value for every expert.
 SCRATCH_ROWS = 4
@@ -27,7 +28,7 @@ def choose_experts(
         _score(code, rule, row, scores, experts)
         overflow = code.variable(code.constant(0, F32, code.lanes))
         for span in code.spans(experts):
-            overflow.set(span.load(row).times_plus(0, overflow))
+            overflow.set(span.load(row).fma(0, overflow))
             # Where only the order counts, logits serve: they do not saturate into ties.
             merit = span.load(row if choice_bias is None and rule.group_best == 1 else scores)
             span.store(merits, merit if choice_bias is None else merit + span.load(choice_bias))
@@ -50,18 +51,10 @@ def choose_experts(
 
 
 def _score(code: Code, rule: Routing, logits: Pointer, scores: Pointer, experts: Value) -> None:
-    if rule.scoring != "softmax":
-        for span in code.spans(experts):
-            span.store(scores, sigmoid(span.load(logits)))
-        return
-    peak, total = logits[_largest(code, logits, experts)], code.variable(code.constant(0, F32, code.lanes))
+    if rule.scoring == "softmax":
+        return softmax_row(code, logits, scores, experts)
     for span in code.spans(experts):
-        powers = span.inside(exp(span.load(logits) - peak))
-        span.store(scores, powers)
-        total.set(total + powers)
-    divisor = total.fold("add")
-    for span in code.spans(experts):
-        span.store(scores, span.load(scores) / divisor)
+        span.store(scores, sigmoid(span.load(logits)))
 
 
 def _drop_groups(code: Code, rule: Routing, merits: Pointer, experts: Value, members: Pointer, totals: Pointer) -> None:

@@ -1,14 +1,12 @@
-"""The matrix product, with its bias, activation and gate. A task is one block of tokens times one column of panels."""
+"""The matrix product, its bias, and what is fused after it. A task is a block of tokens times a column of panels."""
 
 from collections.abc import Callable
 
-from ffnserve_ir.formula import Clamp
-
-from ..activations import ACTIVATIONS, clamped_swiglu, spoiled_by
 from ..codegen.code import Code
 from ..codegen.memory import Slot
 from ..codegen.step import Rows, Tasks
 from ..codegen.values import ADDRESS, F32, I8, I32, I64, Pointer, Value
+from ..expression import Expression, Operand
 from .packing import Layout
 from .tiles import Tile, code_words, instructions_per_line, multiply_tile, tile_shapes
 from .widening import float_weights
@@ -71,7 +69,7 @@ def multiply(code: Code, layout: Layout) -> None:
         row = code.variable(0)
         for number in code.range(0, tiles):
             height = (rows - row) // (tiles - number)
-            x_tile, sums_tile = Rows(x_run + row * x_width, x_width), sums.viewed(F32) + row * layout.width
+            x_tile, sums_tile = Rows(x_run + row * x_width, x_width, x_width), sums.viewed(F32) + row * layout.width
             for fixed_height, vectors in shapes.items():
                 with code.when(height.equals(fixed_height)):
                     for first in range(0, layout.vectors, vectors):
@@ -100,13 +98,13 @@ def project(
     panels: Pointer,
     biases: Pointer,
     multiply_address: Value,
-    activation: str | None,
-    clamp: Clamp | None,
     gated: bool,
     fired: Rows | None,
     blocks: Rows | None,
+    expression: Expression,
+    **operands: Operand,
 ) -> None:
-    """y = activation(x W + b). If gated, the panels of W alternate between the gate and what it multiplies."""
+    """y = expression(x W + b). If gated, the panels of W alternate between the gate and what it multiplies."""
     width, sides, tokens = layout.width, 1 + gated, tasks.frame[Slot.TOKENS]
     columns, block_count = y.width.ceil_div(width), tokens.ceil_div(rows_per_block)
     panel_bytes = inputs.ceil_div(layout.slice_inputs) * layout.slice_type.itemsize
@@ -125,7 +123,7 @@ def project(
             for row in code.range(0, rows):
                 (sums[side] + row * width).store(bias)
             with code.when(is_dense):
-                code.call(multiply_address, x.at(first), x.width, rows, inputs, panel, sums[side])
+                code.call(multiply_address, x.at(first), x.stride, rows, inputs, panel, sums[side])
             if fired is not None:
                 with code.when(is_dense.equals(0)):
                     for row in code.range(0, rows):
@@ -135,14 +133,8 @@ def project(
         for row in code.range(0, rows):
             for span in code.spans(outputs):
                 values = [span.load(side + row * width) for side in sums]
-                span.store(y.at(first + row) + column * width, _activated(values, activation, clamp))
-
-
-def _activated(sides: list[Value], activation: str | None, clamp: Clamp | None) -> Value:
-    if clamp:
-        return clamped_swiglu(sides[0], sides[1], clamp)
-    result = spoiled_by(sides[0], ACTIVATIONS[activation](sides[0])) if activation else sides[0]
-    return result * sides[1] if len(sides) == 2 else result
+                result = expression.evaluate(values, operands, first + row, column * width, span)
+                span.store(y.at(first + row) + column * width, result)
 
 
 def _any_list_is_full(code: Code, fired: Rows, first: Value, rows: Value) -> Value:
@@ -173,7 +165,7 @@ def _multiply_fired(code: Code, layout: Layout, x: Pointer, fired: Pointer, pane
             slice_ = panel + index // layout.slice_inputs * slice_bytes
             for number, total in enumerate(totals):
                 weights = float_weights(code, layout, slice_, number, index % layout.slice_inputs)
-                total.set(weights.times_plus(x[index], total))
+                total.set(weights.fma(x[index], total))
             position.set(position + 1)
         for number, total in enumerate(totals):
             (sums + number * lanes).store((sums + number * lanes).load(lanes) + total)

@@ -49,13 +49,13 @@ def tile_shapes(layout: Layout, registers: int) -> dict[int, int]:
 def instructions_per_line(layout: Layout, rows: int) -> int:
     """About how many vector instructions a tile spends on 64 bytes of weights: to widen them, and for each row."""
     weight_vectors = 512 // layout.format.bits // layout.lanes // (2 if layout.format.is_integer else 1)
-    return weight_vectors * (rows + (4 if layout.format.is_exact else layout.format.bits < 32))
+    return weight_vectors * (rows + (4 if layout.format.is_prequantised else layout.format.bits < 32))
 
 
 def multiply_tile(code: Code, tile: Tile) -> None:
     if tile.layout.format.is_integer:
         _integer_tile(code, tile)
-    elif tile.layout.format.is_exact:
+    elif tile.layout.format.is_prequantised:
         _quantised_tile(code, tile)
     else:
         _float_tile(code, tile)
@@ -109,7 +109,7 @@ def _quantised_tile(code: Code, tile: Tile) -> None:
             scales = scales_of(code, layout, slice_, number) * shortfall
             for row in range(tile.rows):
                 sums = tile.sums_at(row, number)
-                sums.store(totals[row, number].times_plus(scales, sums.load(lanes)))
+                sums.store(totals[row, number].fma(scales, sums.load(lanes)))
 
 
 def _add_products(
@@ -118,7 +118,7 @@ def _add_products(
     for row in range(tile.rows):
         value = x[row].load().spread(code.lanes)
         for number in tile.vectors:
-            totals[row, number].set(weights[number].times_plus(value, totals[row, number]))
+            totals[row, number].set(weights[number].fma(value, totals[row, number]))
 
 
 def code_words(layout: Layout) -> int:
@@ -160,7 +160,7 @@ def _integer_tile(code: Code, tile: Tile) -> None:
             scales = scales_of(code, layout, slice_, number)
             for row in range(tile.rows):
                 sums, scale = tile.sums_at(row, number), x[row].viewed(F32)[pairs]
-                sums.store((totals[row, number].to(F32) * scales).times_plus(scale, sums.load(lanes)))
+                sums.store((totals[row, number].to(F32) * scales).fma(scale, sums.load(lanes)))
 
 
 def _zero_terms(code: Code, tile: Tile, slice_: Pointer, negated_sums: list[Value]) -> dict[tuple[int, int], Variable]:

@@ -1,0 +1,77 @@
+"""A layer's tensors as the kernels read them. Each is copied once, however many programs use it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from ffnserve_ir import operations as ops
+from ffnserve_ir.graph import Graph, Node
+from ffnserve_ir.matrix import Array, shaped
+from ffnserve_ir.tensors import Tensors
+from ffnserve_ir.weight_formats import WeightFormat
+
+from ..device import MatrixReader
+from .codegen.compiler import Compiler
+from .codegen.memory import owned
+from .matmul.linear import Linear
+
+
+class Weights:
+    """Its methods raise ValueError if a tensor has another shape than the graph implies: kernels check no bounds."""
+
+    def __init__(self, compiler: Compiler, threads: int, tensors: Tensors) -> None:
+        self._compiler, self._threads, self._tensors = compiler, threads, tensors
+        self._arrays: dict[tuple[str, tuple[int, ...]], Array] = {}
+        self._linears: dict[tuple[tuple[str, ...], int, int, int], Linear] = {}
+        self._an_expert: Tensors | None = None
+
+    def vector(self, name: str | None, *shape: int) -> Array | None:
+        if name is not None and (name, shape) not in self._arrays:
+            self._arrays[name, shape] = owned(shaped(self._tensors.own, name, *shape))
+        return None if name is None else self._arrays[name, shape]
+
+    def bias(self, name: str | None, width: int) -> Array | None:
+        return None if self._tensors.bias(name, width) is None else self.vector(f"{name}.bias", width)
+
+    def spatial(self, op: ops.Spatial) -> tuple[Array, Array | None]:
+        weight = self.vector(f"{op.weight}.weight", op.length, op.length)
+        assert weight is not None
+        return weight, self.bias(op.weight, op.length)
+
+    def pack_together(self, graph: Graph, first: Node, second: Node) -> bool:
+        if not (isinstance(first.op, ops.Linear) and isinstance(second.op, ops.Linear)):
+            return False
+        is_alike = (first.inputs, first.op.weigh) == (second.inputs, second.op.weigh)
+        return is_alike and self._format(graph, first) == self._format(graph, second)
+
+    def linear(self, graph: Graph, nodes: Sequence[Node]) -> Linear:
+        """Experts' matrices stay empty until `fill_experts`."""
+        names = tuple(node.op.weight for node in nodes if isinstance(node.op, ops.Linear))
+        result, inputs = graph.types[nodes[0].name], graph.types[nodes[0].inputs[0]].width
+        if (key := (names, result.width, inputs, result.experts)) not in self._linears:
+            storage = self._format(graph, nodes[0])
+            self._linears[key] = Linear(self._compiler, self._threads, storage, *key)
+            if not result.experts:
+                self._linears[key].fill(0, self._tensors)
+        return self._linears[key]
+
+    def fill_experts(self) -> None:
+        """Reads each expert's file once, and holds only one at a time."""
+        linears = [linear for linear in self._linears.values() if linear.experts]
+        for number in range(linears[0].experts if linears else 0):
+            if tensors := self._tensors.of_expert(number):
+                for linear in linears:
+                    linear.fill(number, tensors)
+
+    def readers(self) -> dict[tuple[str, bool], MatrixReader]:
+        return {
+            (name, bool(linear.experts)): partial(linear.unpacked, side)
+            for linear in self._linears.values()
+            for side, name in enumerate(linear.names)
+        }
+
+    def _format(self, graph: Graph, node: Node) -> WeightFormat:
+        assert isinstance(node.op, ops.Linear)
+        tensors = self._tensors
+        if experts := graph.types[node.name].experts:
+            tensors = self._an_expert = self._an_expert or next(filter(None, map(tensors.of_expert, range(experts))))
+        return tensors.matrix(node.op.weight, node.op.outputs, graph.types[node.inputs[0]].width).format
