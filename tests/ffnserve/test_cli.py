@@ -85,11 +85,11 @@ def python(source):
 
 def test_a_missing_extra_is_reported_with_its_command():
     source = "import sys; sys.modules['torch'] = None; sys.argv[1:] = 'export a --out b'.split()\n"
-    assert 'pip install "ffnserve[export]"' in python(source + "from ffnserve.cli import main; main()").stderr
+    assert 'pip install "ffnserve[export]"' in python(source + "from ffnserve.cli.main import main; main()").stderr
 
 
 def test_the_client_and_the_command_import_nothing_heavy():
-    source = "import sys, ffnserve.cli\nfrom ffnserve import *\nClient(), AsyncClient()\n"
+    source = "import sys, ffnserve.cli.main\nfrom ffnserve import *\nClient(), AsyncClient()\n"
     source += "print({'torch', 'transformers', 'onnxruntime', 'fastapi', 'pydantic', 'numpy'} & set(sys.modules))"
     assert python(source).stdout == "{'numpy'}\n"
 

@@ -103,7 +103,7 @@ def test_out_column_keeps_the_vectors_beside_the_results(run, expected, source, 
 
 
 def test_all_but_arrows_formats_work_without_pyarrow(server, expected):
-    script = "import sys; sys.modules['pyarrow'] = None; from ffnserve.cli import main; main()"
+    script = "import sys; sys.modules['pyarrow'] = None; from ffnserve.cli.main import main; main()"
 
     def transform(source, out):
         arguments = ["transform", "narrow", source, "--out", out, "--url", server.url]

@@ -28,7 +28,7 @@ WRITERS = {
     "in.arrow": lambda path, x: frame(x).write_ipc(path, record_batch_size=50_000),
 }
 # The high-water mark in /proc starts afresh in the child, unlike the one that `getrusage` gives.
-SCRIPT = "from ffnserve.cli import main; main(); print(open('/proc/self/status').read())"
+SCRIPT = "from ffnserve.cli.main import main; main(); print(open('/proc/self/status').read())"
 
 
 @pytest.mark.slow

@@ -87,7 +87,7 @@ def test_any_change_is_refused_by_name_and_loses_nothing(run, stop, sent):
 def test_the_command_resumes_after_a_signal_and_a_second_job_waits_for_no_one(held, modules, number):
     x = rows(600, 8)
     np.save("in.npy", x)
-    script = "from ffnserve.files import chunks; chunks.CHUNK_ROWS = 200; from ffnserve.cli import main; main()"
+    script = "from ffnserve.files import chunks; chunks.CHUNK_ROWS = 200; from ffnserve.cli.main import main; main()"
     job = [sys.executable, "-c", script, "transform", "block", "in.npy", "--out", "out.parquet", "--url", held.url]
     with subprocess.Popen(job, stderr=subprocess.DEVNULL) as first:
         held.hold.step()
