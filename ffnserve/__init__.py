@@ -33,7 +33,7 @@ __all__ = [
     "offload",
     "remote_of",
 ]
-_HOMES = {
+_MODULES = {
     "AsyncClient": "client.async_client",
     "Client": "client.client",
     "LocalClient": "client.local_client",
@@ -47,4 +47,4 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f".{_HOMES.get(name, 'errors')}", __name__), name)
+        return getattr(import_module(f".{_MODULES.get(name, 'errors')}", __name__), name)

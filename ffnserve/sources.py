@@ -32,7 +32,7 @@ log = logging.getLogger("ffnserve")
 _NO_CHOSEN_LAYER = 3  # This is an exit status of the child.
 _EXAMPLES = ("facts", "gmlp", "transformer-base")
 # A folder with one of these is a checkpoint, and not a repository that is still empty.
-_SIGNS = (
+_CHECKPOINT_MARKERS = (
     *("config.json", "cfg.json", "adapter_config.json", "params.npz", "params.safetensors"),
     *("modules.json", "../modules.json"),
 )
@@ -68,7 +68,7 @@ def _resolve(source: str, settings: Settings) -> Path:
     if "://" in source:  # It may hold a token, so it is not repeated.
         raise LoadError("a URL is not a source; give a folder, a file or a Hugging Face id, such as ORG/MODEL")
     path = Path(source).expanduser()
-    if path.is_dir() and (model_folders(path) or not any((path / name).exists() for name in _SIGNS)):
+    if path.is_dir() and (model_folders(path) or not any((path / name).exists() for name in _CHECKPOINT_MARKERS)):
         return path
     if not path.exists() and source.startswith((".", "/", "~")):
         raise LoadError(f"there is no folder or file {source}")

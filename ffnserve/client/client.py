@@ -13,7 +13,7 @@ from ..errors import InvalidRequestError, ModelChangedError, NotFoundError, Unav
 from . import cancellation
 from .columns import pack_any
 from .packing import FLOAT32, WIRE_TYPES, Array, Packed
-from .transports import Call, Choice, Info, Transport
+from .transports import CallOptions, Choice, Info, Transport
 from .transports.same_host import transport_for
 
 P = ParamSpec("P")
@@ -99,11 +99,11 @@ class Client:
         packed, name = pack_any(x), _name(layer)
 
         def run(info: Info) -> Array:
-            call = Call(model, name, part, _pairs(edit), info["fingerprint"], _pairs(scale), _pairs(add))
+            call = CallOptions(model, name, part, _pairs(edit), info["fingerprint"], _pairs(scale), _pairs(add))
             info = as_seen_by(part, info)
             width = info["layers"][-1]["d_out"]
             y = np.empty((len(packed.rows), width), _wire_type(packed))
-            for span, rows, lengths in _pieces(packed, info, width * y.itemsize):
+            for span, rows, lengths in _split_requests(packed, info, width * y.itemsize):
                 self._with_retries(self._transport.transform, call, rows, lengths, y[span])
             return y
 
@@ -128,11 +128,11 @@ class Client:
         choice = Choice(None if top_k is None else int(top_k), None if neurons is None else list(map(int, neurons)))
 
         def run(info: Info) -> Neurons:
-            call = Call(model, name, part, _pairs(edit), info["fingerprint"], _pairs(scale), _pairs(add))
+            call = CallOptions(model, name, part, _pairs(edit), info["fingerprint"], _pairs(scale), _pairs(add))
             count = len(neurons) if neurons is not None else min(top_k or 10, info["layers"][0]["d_hidden"] or 1)
             shape = len(packed.rows), max(count, 1)
             indices, values = np.empty(shape, np.int64), np.empty(shape, FLOAT32)
-            for span, rows, _ in _pieces(packed, info, shape[1] * _JSON_PAIR_BYTES):
+            for span, rows, _ in _split_requests(packed, info, shape[1] * _JSON_PAIR_BYTES):
                 self._with_retries(self._transport.neurons, call, choice, rows, indices[span], values[span])
             return Neurons(packed.restore(indices), packed.restore(values))
 
@@ -145,10 +145,10 @@ class Client:
         packed, name = pack_any(x), _name(layer)
 
         def run(info: Info) -> Experts:
-            call = Call(model, name, part, (), info["fingerprint"])
+            call = CallOptions(model, name, part, (), info["fingerprint"])
             shape = len(packed.rows), info["layers"][0].get("top_k") or 1  # The server refuses a dense layer.
             indices, weights = np.empty(shape, np.int64), np.empty(shape, FLOAT32)
-            for span, rows, _ in _pieces(packed, info, shape[1] * _JSON_PAIR_BYTES):
+            for span, rows, _ in _split_requests(packed, info, shape[1] * _JSON_PAIR_BYTES):
                 self._with_retries(self._transport.experts, call, rows, indices[span], weights[span])
             return Experts(packed.restore(indices), packed.restore(weights))
 
@@ -171,7 +171,7 @@ class Client:
                 _pause(attempt)
         return request(*arguments, **named)
 
-    def _patiently(self, call: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
+    def _retry_until_timeout(self, call: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
         """Waits for a server that is restarting, up to the timeout. Failing would lose all of a generation so far."""
         started = monotonic()
         while True:
@@ -228,7 +228,9 @@ def _wire_type(packed: Packed) -> np.dtype[Any]:
     return packed.rows.dtype if packed.rows.dtype in WIRE_TYPES else FLOAT32
 
 
-def _pieces(packed: Packed, info: Info, reply_row_bytes: int) -> Iterator[tuple[slice, Array, list[int] | None]]:
+def _split_requests(
+    packed: Packed, info: Info, reply_row_bytes: int
+) -> Iterator[tuple[slice, Array, list[int] | None]]:
     """Cuts the rows to fit the server's limits. Gives each piece's place, its rows for the wire, and its lengths."""
     dtype, (tokens, width), limits = _wire_type(packed), packed.rows.shape, info["limits"]
     d_in = info["layers"][0]["d_in"]

@@ -26,13 +26,13 @@ class LocalClient(Client):
             require("LocalClient", "cpu")
             from .transports.in_process import InProcessTransport
 
-            checked = _checked(settings, [_anchored(source) for source in sources])
+            checked = _checked(settings, [_absolute(source) for source in sources])
         transport = InProcessTransport(checked)
         transport.open()
         self._use(transport, retries, checked.timeout)
 
 
-def _anchored(source: str | os.PathLike[str]) -> str:
+def _absolute(source: str | os.PathLike[str]) -> str:
     """A path must mean the same in a process that has another working folder. Any other text is a Hub id."""
     path = Path(source).expanduser()
     if isinstance(source, str) and not path.exists():

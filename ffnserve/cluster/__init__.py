@@ -16,4 +16,4 @@ def build(args: dict[str, Any]) -> Any:
     for name in args.keys() & {*NOT_ON_RAY, "address", "host", "port"}:
         raise ValueError(f"{name} is not an argument of the application")
     settings = ClusterSettings(**args, host="0.0.0.0")  # Ray's own config says where it listens.
-    return application(settings, settings.plan())
+    return application(settings, settings.shard_map())

@@ -24,7 +24,7 @@ _NAME = "ffnserve"
 def run(settings: ClusterSettings) -> None:
     """Deploys on the cluster at `address` and returns, or runs a local one until it is told to stop."""
     configure_logs("text")
-    plan = settings.plan()
+    shard_map = settings.shard_map()
     if settings.address:
         ray.init(settings.address, logging_level=logging.WARNING)
     else:
@@ -32,10 +32,10 @@ def run(settings: ClusterSettings) -> None:
     stop = threading.Event()
     try:
         serve.start(proxy_location="HeadOnly", http_options={"host": settings.host, "port": settings.port})
-        serve.run(application(settings, plan), name=_NAME)
+        serve.run(application(settings, shard_map), name=_NAME)
     except (RuntimeError, RayError, RayServeException) as error:
         raise LoadError(f"Ray could not deploy it: {_cause(error)}") from error
-    for number, shard in enumerate(plan.shards):
+    for number, shard in enumerate(shard_map.shards):
         log.info("shard %d has %d layers, %.0f MB", number, sum(map(len, shard.layers.values())), shard.size / 1e6)
     log.info("listening on http://%s:%d", settings.host, settings.port)
     if not settings.address:
@@ -55,12 +55,12 @@ def _cause(error: Exception) -> str:
 
 
 def _start_local(settings: ClusterSettings) -> ClusterSettings:
-    """Gives the settings with this machine's cores and cards shared out, so that every replica has a place."""
+    """Gives the settings with this machine's cores and gpus shared out, so that every replica has a place."""
     count = settings.shards * (settings.max_replicas or settings.replicas)
     threads = settings.threads or max(1, available_threads() // count)
     ray.init("local", num_cpus=threads * count, include_dashboard=False, logging_level=logging.WARNING)
-    cards = ray.cluster_resources().get("GPU", 0)
-    if settings.device == "cuda" and not cards:
+    gpus = ray.cluster_resources().get("GPU", 0)
+    if settings.device == "cuda" and not gpus:
         raise LoadError("--device is cuda, but Ray finds no GPU on this machine")
-    share = 1 / math.ceil(count / cards) if cards else None
+    share = 1 / math.ceil(count / gpus) if gpus else None
     return settings.model_copy(update={"threads": threads, "gpus": settings.gpus or share})

@@ -22,7 +22,7 @@ from ffnserve_server.transports.http.asgi import as_application
 
 from .front import Front
 from .settings import ClusterSettings
-from .shards import Plan
+from .shards import ShardMap
 
 log = logging.getLogger("ffnserve")
 _PROCESS_BYTES = 400 << 20
@@ -32,15 +32,15 @@ _REQUESTS_BEFORE_SCALING = 16
 
 
 class _Shard:
-    async def __init__(self, settings: Settings, plan: Plan, number: int) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, shard_map: ShardMap, number: int) -> None:  # type: ignore[misc]
         configure_logs("text")
-        shard, self._death = plan.shards[number], ""
+        shard, self._death = shard_map.shards[number], ""
         service = Service(settings)
         selections = {folder: ",".join(layers) for folder, layers in shard.layers.items()}
         await load(service, lambda _: shard.folders, lambda reason: setattr(self, "_death", reason), selections)
         tune_for_serving()
         for name, model in service.repository.models.items():
-            if model.manifest.fingerprint != plan.fingerprints.get(name):  # or shards would mix two versions
+            if model.manifest.fingerprint != shard_map.fingerprints.get(name):  # or shards would mix two versions
                 raise LoadError(f"model {quoted(name)} has changed since it was deployed; deploy it again")
         self._gateway = create_gateway(service)
 
@@ -54,10 +54,10 @@ class _Shard:
 
 
 class _Front:
-    def __init__(self, settings: Settings, plan: Plan, *shards: DeploymentHandle[Any]) -> None:
+    def __init__(self, settings: Settings, shard_map: ShardMap, *shards: DeploymentHandle[Any]) -> None:
         configure_logs("text")
         self._calls = [shard.answer for shard in shards]
-        self._application = as_application(Front(settings, plan, self._ask).gateway)
+        self._application = as_application(Front(settings, shard_map, self._ask).gateway)
 
     def __serve_build_asgi_app__(self) -> Any:
         async def app(scope: Any, receive: Any, send: Any) -> None:
@@ -79,7 +79,7 @@ class _Front:
         return reply
 
 
-def application(settings: ClusterSettings, plan: Plan) -> Any:
+def application(settings: ClusterSettings, shard_map: ShardMap) -> Any:
     has_gpu = ray.is_initialized() and "GPU" in ray.cluster_resources()
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and has_gpu)
     settings = settings.model_copy(
@@ -99,14 +99,14 @@ def application(settings: ClusterSettings, plan: Plan) -> Any:
     shards = []
     # onnxruntime widens weights that are stored in 16 bits, and our own kernels do not.
     widening = 2 if settings.engine == "onnxruntime" else 1
-    for number, shard in enumerate(plan.shards):
+    for number, shard in enumerate(shard_map.shards):
         needs = {
             "num_cpus": settings.threads,
             "num_gpus": (settings.gpus or 1) * on_gpu,
             "memory": widening * shard.size + _PROCESS_BYTES,
         }
         deployment = serve.deployment(_Shard, name=f"shard-{number}", ray_actor_options=needs, **options)
-        shards.append(deployment.bind(settings, plan, number))
+        shards.append(deployment.bind(settings, shard_map, number))
     needs = {"num_cpus": 0, "memory": _PROCESS_BYTES}
     front = serve.deployment(serve.ingress()(_Front), name="front", ray_actor_options=needs, **options)
-    return front.bind(settings, plan, *shards)
+    return front.bind(settings, shard_map, *shards)

@@ -22,7 +22,7 @@ from ffnserve_server.protocols.status import JSON_TYPE
 from ffnserve_server.transports.http.app import INFERENCE_ROUTES, PUBLIC
 from ffnserve_server.transports.http.gateway import Gateway
 
-from .shards import Plan
+from .shards import ShardMap
 
 # It takes a shard's number and a request, and gives that shard's reply in one chunk.
 Ask = Callable[[int, Head, bytes], Coroutine[Any, Any, Reply]]
@@ -49,15 +49,20 @@ class _ForwardedCall:
 
 
 class Front:
-    def __init__(self, settings: Settings, plan: Plan, ask: Ask) -> None:
-        self._settings, self._owners, self._shards, self._ask = settings, plan.owners, range(len(plan.shards)), ask
+    def __init__(self, settings: Settings, shard_map: ShardMap, ask: Ask) -> None:
+        self._settings, self._owners, self._shards, self._ask = (
+            settings,
+            shard_map.owners,
+            range(len(shard_map.shards)),
+            ask,
+        )
         routes = [route._replace(call=self._forward) for route in INFERENCE_ROUTES]
         # This service is never opened. It makes the key, the limits and the deadline hold before anything is sent on,
         # and the gateway keeps no call for it, so each forwarded call has its own request's headers.
         self.gateway = Gateway(Service(settings), routes, self._look_up, PUBLIC)
 
     def _forward(self, _service: Service, head: Head, model: str, *_: str) -> _ForwardedCall:
-        shard, *others = self._holders(head.path)
+        shard, *others = self._shards_for(head.path)
         if others:
             raise layer_required(model, describe_layers(list(self._owners[model])))
         return _ForwardedCall(partial(self._ask, shard, head))
@@ -73,7 +78,7 @@ class Front:
             raise RequestError(
                 "unknown_route", f"a cluster has no route {quoted(path)}; see /v1/models, or Ray's metrics"
             )
-        shards = self._shards if path == "/v1/models" else self._holders(path)
+        shards = self._shards if path == "/v1/models" else self._shards_for(path)
         first, *rest = replies = await self._ask_all(shards, head, self._settings.timeout, too_late())
         if first.status != 200 or not rest:
             return first
@@ -94,7 +99,7 @@ class Front:
             raise late from None
         return sorted(replies, key=lambda reply: reply.status == 200)
 
-    def _holders(self, path: str) -> list[int]:
+    def _shards_for(self, path: str) -> list[int]:
         """The shards that have what the path names. Any shard can answer a path that names no model."""
         if not (match := _PATH.fullmatch(path)):
             return [0]

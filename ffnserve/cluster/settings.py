@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from ffnserve_server.core.settings import PROCESS_SETTINGS, Settings
 
-from .shards import Plan, divide
+from .shards import ShardMap, divide
 
 NOT_ON_RAY = {"sources", "precision", "watch", *PROCESS_SETTINGS}
 
@@ -30,5 +30,5 @@ class ClusterSettings(Settings):
             raise ValueError(f"--max-replicas {self.max_replicas} is less than --replicas {self.replicas}")
         return self
 
-    def plan(self) -> Plan:
+    def shard_map(self) -> ShardMap:
         return divide(Path(os.path.abspath(self.source.expanduser())), self.shards, self.layers)  # noqa: PTH100

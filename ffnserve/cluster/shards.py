@@ -17,18 +17,18 @@ class Shard:
 
 
 @dataclass
-class Plan:
+class ShardMap:
     shards: list[Shard]
     owners: dict[str, dict[str, int]]  # by model and then layer, in order. A model that cannot be read has no layer.
     fingerprints: dict[str, str]
 
 
-def divide(source: Path, count: int, selection: str | None = None) -> Plan:
+def divide(source: Path, count: int, selection: str | None = None) -> ShardMap:
     if not model_folders(source):
         raise LoadError(f"{source} is no exported model or repository: it has no {MANIFEST}; see ffnserve export")
     entries = scan(source)
     targets = {entry.path: entry.version.folder if entry.version else entry.path for entry in entries}
-    plan = Plan([Shard() for _ in range(count)], {}, {})
+    shard_map = ShardMap([Shard() for _ in range(count)], {}, {})
     layers, sizes, failures = dict[Path, list[str]](), dict[tuple[Path, tuple[str, ...]], int](), dict[Path, str]()
     for entry in entries:
         target = targets[entry.path]
@@ -41,7 +41,7 @@ def divide(source: Path, count: int, selection: str | None = None) -> Plan:
             for group in [specs] if manifest.kind == "sequence" else [[spec] for spec in specs]:
                 size = sum((target / name).stat().st_size for name in manifest.files(group))
                 sizes[target, tuple(spec.name for spec in group)] = size
-            plan.fingerprints[entry.name] = manifest.fingerprint
+            shard_map.fingerprints[entry.name] = manifest.fingerprint
         except (LoadError, OSError) as error:
             failures[target] = f"{quoted(entry.name)}: {error}"
     sizes = {key: size for key, size in sizes.items() if key[0] not in failures}
@@ -50,14 +50,16 @@ def divide(source: Path, count: int, selection: str | None = None) -> Plan:
         raise LoadError("; ".join([problem, *failures.values()]))
     owner: dict[tuple[Path, str], int] = {}
     for (target, group_names), size in sorted(sizes.items(), key=lambda item: -item[1]):
-        number = min(range(count), key=lambda number: plan.shards[number].size)
-        plan.shards[number].size += size
-        plan.shards[number].layers.setdefault(target, []).extend(group_names)
+        number = min(range(count), key=lambda number: shard_map.shards[number].size)
+        shard_map.shards[number].size += size
+        shard_map.shards[number].layers.setdefault(target, []).extend(group_names)
         owner |= {(target, name): number for name in group_names}
     for entry in entries:
         target = targets[entry.path]
-        plan.owners[entry.name] = {} if target in failures else {name: owner[target, name] for name in layers[target]}
+        shard_map.owners[entry.name] = (
+            {} if target in failures else {name: owner[target, name] for name in layers[target]}
+        )
         # The first shard tries a broken model too, and so reports it as one server would.
-        for number in {*plan.owners[entry.name].values()} or {0}:
-            plan.shards[number].folders.append(entry.path)
-    return plan
+        for number in {*shard_map.owners[entry.name].values()} or {0}:
+            shard_map.shards[number].folders.append(entry.path)
+    return shard_map

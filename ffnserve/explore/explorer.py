@@ -85,9 +85,9 @@ class Explorer:
     def neuron(self, question: questions.NeuronQuestion) -> Answer:
         trace, layer = self._trace(question.text), self._layer(question.layer, question.index)
         x = trace.inputs[layer.name]
-        steps = self._readout.steps(layer.name, layer.output(x[-1]), trace.final)
+        scalings = self._readout.scalings(layer.name, layer.output(x[-1]), trace.final)
         # The output matrix may be padded with rows that are no token.
-        logits = self._readout.logits(steps, layer.writes(question.index))[: self._words.count]
+        logits = self._readout.logits(scalings, layer.writes(question.index))[: self._words.count]
         count = min(_PROMOTED, len(logits))
         return {
             "layer": layer.name,
@@ -151,7 +151,7 @@ class Explorer:
     def _pushes_of(self, layer: ServedLayer, trace: Trace, target: int) -> Answer:
         x = trace.inputs[layer.name][-1]
         output = layer.output(x)
-        direction = self._readout.direction(self._readout.steps(layer.name, output, trace.final), target)
+        direction = self._readout.direction(self._readout.scalings(layer.name, output, trace.final), target)
         indices, activations, pushes = layer.pushes(x, direction)
         neurons = [
             {

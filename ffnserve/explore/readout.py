@@ -13,7 +13,7 @@ from ffnserve_models.readers.families.family import Family, setting
 from ffnserve_models.readers.families.places import in_layers
 
 
-class Step(NamedTuple):
+class Scaling(NamedTuple):
     """Takes the mean out of a vector if `centres`, and then multiplies it by `gain`."""
 
     gain: Tensor | float
@@ -35,34 +35,34 @@ class Readout:
         # Adding the same amount to every logit changes no probability, so logits are measured from their mean.
         self._mean_row: Tensor = self._matrix.mean(0)
 
-    def steps(self, layer: str, output: Tensor, final: Tensor) -> list[Step]:
+    def scalings(self, layer: str, output: Tensor, final: Tensor) -> list[Scaling]:
         """`output` is what the layer's MLP gave for a token, and `final` what the final norm took. Both: [d_model]"""
-        family, config, steps = self._family, self._config, []
+        family, config, scalings = self._family, self._config, []
         if family.output_norm:
-            steps.append(self._held(self._layers[layer].get_submodule(family.output_norm), output))
+            scalings.append(self._held(self._layers[layer].get_submodule(family.output_norm), output))
         if family.residual_scale:
-            steps.append(Step(float(setting(config, family.residual_scale))))
+            scalings.append(Scaling(float(setting(config, family.residual_scale))))
         names = list(self._layers)
         for later in names[names.index(layer) :]:  # Gemma 4 scales the whole stream at the end of each layer.
-            steps.append(Step(getattr(self._layers[later], "layer_scalar", 1.0)))
-        return [*steps, self._held(self.final_norm, final), Step(self._logit_scale)]
+            scalings.append(Scaling(getattr(self._layers[later], "layer_scalar", 1.0)))
+        return [*scalings, self._held(self.final_norm, final), Scaling(self._logit_scale)]
 
-    def direction(self, steps: list[Step], token: int) -> Tensor:
+    def direction(self, scalings: list[Scaling], token: int) -> Tensor:
         """[d_model]. Its product with anything that the MLP writes is what that adds to the token's logit."""
         vector: Tensor = self._matrix[token] - self._mean_row
-        for gain, centres in reversed(steps):
+        for gain, centres in reversed(scalings):
             vector = vector * gain
             vector = vector - vector.mean() if centres else vector
         return vector
 
-    def logits(self, steps: list[Step], written: Tensor) -> Tensor:
+    def logits(self, scalings: list[Scaling], written: Tensor) -> Tensor:
         """[d_model] -> [vocabulary]"""
-        for gain, centres in steps:
+        for gain, centres in scalings:
             written = (written - written.mean() if centres else written) * gain
         return self._matrix @ written - self._mean_row @ written
 
-    def _held(self, norm: nn.Module, given: Tensor) -> Step:
+    def _held(self, norm: nn.Module, given: Tensor) -> Scaling:
         centres, weight = self._family.norm == "layer", getattr(norm, "weight", None)
         gain = 1.0 if weight is None else weight.detach() + self._family.norm_offset
         spread = (given - given.mean() if centres else given).square().mean()
-        return Step(gain * torch.rsqrt(spread + float(setting(self._config, self._family.eps))), centres)
+        return Scaling(gain * torch.rsqrt(spread + float(setting(self._config, self._family.eps))), centres)

@@ -32,7 +32,9 @@ class RemoteMLP(nn.Module):
         return (y, None) if self.returns_pair else y
 
     def _ask(self, method: Any, x: Tensor, **options: Any) -> Any:
-        return self.client._patiently(method, self.model, x, self.layer, "mlp", fingerprint=self.fingerprint, **options)
+        return self.client._retry_until_timeout(
+            method, self.model, x, self.layer, "mlp", fingerprint=self.fingerprint, **options
+        )
 
     def _inspected(self, x: Tensor, edits: list[Edit], recorders: list[Recorder]) -> Tensor:
         """It makes one call for each set of edits that some tokens share."""

@@ -12,13 +12,13 @@ from transformers import Cache
 _MAIN_INPUTS = {"input_ids", "pixel_values", "input_features"}
 
 
-class _Call(NamedTuple):
+class _Forward(NamedTuple):
     arguments: dict[str, Any]
     cached: int
 
 
 # It holds the calls of the models that this thread is inside, with the innermost last.
-_CALLS: ContextVar[tuple[_Call, ...]] = ContextVar("calls", default=())
+_FORWARDS: ContextVar[tuple[_Forward, ...]] = ContextVar("calls", default=())
 
 
 class Pass(NamedTuple):
@@ -63,7 +63,7 @@ def current_pass(x: Tensor) -> Pass:
     """`x` is [batch, tokens, width] or, in a model that flattens those, [batch * tokens, width]."""
     rows = x.shape[:-1].numel()
     plain = Pass(len(x), rows // max(1, len(x))) if x.ndim > 2 else Pass(1, rows)
-    if not (calls := _CALLS.get()):
+    if not (calls := _FORWARDS.get()):
         return plain
     arguments, cached = calls[-1]
     given = next((found for name in ("input_ids", "inputs_embeds") if (found := arguments.get(name)) is not None), None)
@@ -84,8 +84,8 @@ def _enter(module: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> 
     arguments = dict(zip(_parameters(type(module).forward), given, strict=False)) | named
     # It is found by type, since the argument's name differs between releases of transformers.
     caches = [value for value in arguments.values() if isinstance(value, Cache)]
-    _CALLS.set((*_CALLS.get(), _Call(arguments, int(caches[0].get_seq_length()) if caches else 0)))
+    _FORWARDS.set((*_FORWARDS.get(), _Forward(arguments, int(caches[0].get_seq_length()) if caches else 0)))
 
 
 def _leave(*_: object) -> None:
-    _CALLS.set(_CALLS.get()[:-1])
+    _FORWARDS.set(_FORWARDS.get()[:-1])

@@ -30,7 +30,9 @@ def steering(
     point, scope = _find(model, info["hook_point"]), Scope[Edit]()
 
     def coded(x: Tensor, **options: Any) -> Any:
-        return client._patiently(client.transform, info["name"], x, fingerprint=info["fingerprint"], **options)
+        return client._retry_until_timeout(
+            client.transform, info["name"], x, fingerprint=info["fingerprint"], **options
+        )
 
     def steered(x: Tensor) -> Tensor:
         if not scope.active():

@@ -188,7 +188,7 @@ def test_a_stock_client_that_does_not_read_its_stream_is_told_why_it_ended(repos
     with hosted(repository / "block", grpc_port=0) as server, stub_for(server.grpc) as stub:
         replies = stub.ModelStreamInfer(iter([infer_request("block", rows(30_000, 8))] * 200))
         until(lambda: len(server.service.ledger.tickets) == 64)
-        monkeypatch.setattr("ffnserve_server.transports.grpc.call.STALL_SECONDS", 0.3)
+        monkeypatch.setattr("ffnserve_server.transports.grpc.rpc.STALL_SECONDS", 0.3)
         until(lambda: server.service.ledger.held == 0)
         assert refusal(list, replies)[:2] == (StatusCode.DEADLINE_EXCEEDED, "deadline")
 

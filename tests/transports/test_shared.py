@@ -209,7 +209,7 @@ def traced():
 
 
 def end_stalls(monkeypatch):
-    for module in ("http.connection", "grpc.call", "grpc.connection"):
+    for module in ("http.connection", "grpc.rpc", "grpc.connection"):
         monkeypatch.setattr(f"{TRANSPORTS}.{module}.STALL_SECONDS", 0.1)
 
 

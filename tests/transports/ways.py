@@ -13,7 +13,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from ffnserve import FfnserveError, LocalClient
-from ffnserve.client.transports import Call, same_host
+from ffnserve.client.transports import CallOptions, same_host
 from tests.support import RAW, head, hosted, only_reply
 from tests.transports.raw_grpc import RawGrpc, framed
 
@@ -77,7 +77,7 @@ class ByClient(Way):
     def send(self, model, x, layer=None, part="block", lengths=None, edit=(), fingerprint=None):
         out = np.empty((len(x), 3 if model == "narrow" else 8), x.dtype)
         self.transport.transform(
-            Call(model, layer, part, edit, fingerprint or self.fingerprint(model)), x, lengths, out
+            CallOptions(model, layer, part, edit, fingerprint or self.fingerprint(model)), x, lengths, out
         )
         return out
 

@@ -13,7 +13,7 @@ Info = dict[str, Any]
 Pairs = tuple[tuple[int, float], ...]
 
 
-class Call(NamedTuple):
+class CallOptions(NamedTuple):
     """What every piece of one call asks."""
 
     model: str
@@ -48,13 +48,13 @@ class Transport(Protocol):
 
     def neuron(self, model: str, layer: str | None, index: int) -> Info: ...
 
-    def transform(self, call: Call, rows: Array, lengths: Sequence[int] | None, out: Array) -> None:
+    def transform(self, call: CallOptions, rows: Array, lengths: Sequence[int] | None, out: Array) -> None:
         """Fills `out`, which is [tokens, d_out], contiguous, and of the rows' type."""
 
-    def neurons(self, call: Call, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
+    def neurons(self, call: CallOptions, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
         """Fills `indices` and `values`, which are each [tokens, count]."""
 
-    def experts(self, call: Call, rows: Array, indices: Array, weights: Array) -> None:
+    def experts(self, call: CallOptions, rows: Array, indices: Array, weights: Array) -> None:
         """Fills `indices` and `weights`, which are each [tokens, top_k]."""
 
     def close(self) -> None:

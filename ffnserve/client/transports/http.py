@@ -14,7 +14,7 @@ import numpy as np
 
 from ...errors import BY_STATUS, FfnserveError, InvalidRequestError, UnavailableError
 from ..packing import WIRE_TYPES, Array
-from . import Call, Choice, Info
+from . import CallOptions, Choice, Info
 from .connections import Body, Connections, Reply, connect_to_host
 
 RAW = b"application/octet-stream"
@@ -71,13 +71,13 @@ class HttpTransport:
     def neuron(self, model: str, layer: str | None, index: int) -> Info:
         return self._get(f"{_path(model, layer)}/neurons/{index}", lambda found: found["index"] == index)
 
-    def transform(self, call: Call, rows: Array, lengths: Sequence[int] | None, out: Array) -> None:
+    def transform(self, call: CallOptions, rows: Array, lengths: Sequence[int] | None, out: Array) -> None:
         target = _target(call, "transform", WIRE_TYPES[rows.dtype])
         if lengths is not None:
             target += f"&lengths={','.join(map(str, lengths))}"
         self._post(target, rows, out.nbytes, out)
 
-    def neurons(self, call: Call, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
+    def neurons(self, call: CallOptions, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
         target = _target(call, "neurons", WIRE_TYPES[rows.dtype])
         if choice.top_k is not None:
             target += f"&top_k={choice.top_k}"
@@ -85,7 +85,7 @@ class HttpTransport:
             target += f"&neurons={','.join(map(str, choice.neurons))}"
         self._read_into(target, rows, {"indices": indices, "values": values})
 
-    def experts(self, call: Call, rows: Array, indices: Array, weights: Array) -> None:
+    def experts(self, call: CallOptions, rows: Array, indices: Array, weights: Array) -> None:
         target = _target(call, "experts", WIRE_TYPES[rows.dtype])
         self._read_into(target, rows, {"indices": indices, "weights": weights})
 
@@ -184,7 +184,7 @@ def _quoted_options(part: str, fingerprint: str) -> str:
     return f"part={quote(part, safe='')}&fingerprint={quote(fingerprint, safe='')}"
 
 
-def _target(call: Call, route: str, dtype: str) -> str:
+def _target(call: CallOptions, route: str, dtype: str) -> str:
     target = f"{_path(call.model, call.layer)}/{route}?{_quoted_options(call.part, call.fingerprint)}&dtype={dtype}"
     if call.edit or call.scale or call.add:
         for name, pairs in call.edits().items():

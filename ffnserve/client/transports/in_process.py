@@ -24,7 +24,7 @@ from ffnserve_server.runtime.embedded import EmbeddedService
 from ...errors import BY_STATUS, FfnserveError
 from ...sources import resolve
 from ..packing import Array
-from . import Call, Choice, Info
+from . import CallOptions, Choice, Info
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -98,19 +98,19 @@ class InProcessTransport:
     def neuron(self, model: str, layer: str | None, index: int) -> Info:
         return Neuron.of(model, self._service_with(model).model(model), layer, index).model_dump(mode="json")
 
-    def transform(self, call: Call, rows: Array, lengths: Sequence[int] | None, out: Array) -> None:
+    def transform(self, call: CallOptions, rows: Array, lengths: Sequence[int] | None, out: Array) -> None:
         self._infer(call, Options, {**call.edits(), "lengths": lengths}, rows, out)
 
-    def neurons(self, call: Call, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
+    def neurons(self, call: CallOptions, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
         result = self._infer(call, NeuronOptions, call.edits() | choice._asdict(), rows)
         _fill_reading(result, indices, values)
 
-    def experts(self, call: Call, rows: Array, indices: Array, weights: Array) -> None:
+    def experts(self, call: CallOptions, rows: Array, indices: Array, weights: Array) -> None:
         _fill_reading(self._infer(call, ExpertOptions, {}, rows), indices, weights)
 
     @_with_client_errors
     def _infer(
-        self, call: Call, kind: type[CommonOptions], given: dict[str, Any], rows: Array, out: Array | None = None
+        self, call: CallOptions, kind: type[CommonOptions], given: dict[str, Any], rows: Array, out: Array | None = None
     ) -> Result:
         options = {"part": call.part, "fingerprint": call.fingerprint, **given}
         return self.open().infer(ArrayCall(call.model, call.layer, kind, options, rows, out))

@@ -13,7 +13,7 @@ from ..blocks.mixture import MixtureOfExperts
 from .adapters.lora import Adapter
 from .digests import rounded_digests
 from .families.family import Config, Stack, setting
-from .families.places import Place, as_configured, in_layers, locate, mlp_modules
+from .families.places import MlpLocation, as_configured, in_layers, locate, mlp_modules
 from .families.table import ACTIVATION_NAMES, family_of
 from .filling import filled
 from .layer_tensors import LayerTensors
@@ -45,7 +45,7 @@ class Checkpoint:
         config, label = place.stack.described_in(self.config), f"layer {layer} of {self.files.label}"
         tensors = LayerTensors(self.tensors, place.prefix, self._scheme, self.adapter, self._adapted.get(layer, {}))
         mlp = self._mlp(tensors, place, config, label)
-        state = self._surroundings(tensors, config, mlp.d_model)
+        state = self._norms_and_scales(tensors, config, mlp.d_model)
         tensors.refuse_unused(self._modules())
         with torch.device("meta"):
             block = (ScaledBlock if "output_scale" in state else Block)(
@@ -71,7 +71,9 @@ class Checkpoint:
         name = f"{prefix.rpartition(stack.path.partition('{')[0])[0]}{self.family.final_norm}.weight"
         return self.tensors[name] + self.family.norm_offset if name in self.tensors else None
 
-    def _mlp(self, tensors: LayerTensors, place: Place, config: Config, label: str) -> FeedForward | MixtureOfExperts:
+    def _mlp(
+        self, tensors: LayerTensors, place: MlpLocation, config: Config, label: str
+    ) -> FeedForward | MixtureOfExperts:
         activation, has_bias = self._activations[place.stack], bool(setting(config, self.family.bias))
         if place.projections.gate or place.is_mixture:
             activation = {inner: gated for gated, inner in GATED.items()}.get(activation, f"gated {activation}")
@@ -84,7 +86,7 @@ class Checkpoint:
             mlp = FeedForward(d_model, d_ff, activation, d_out, bias="up_proj.bias" in state)
         return filled(mlp, state, label)
 
-    def _surroundings(self, tensors: LayerTensors, config: Config, d_model: int) -> dict[str, Tensor]:
+    def _norms_and_scales(self, tensors: LayerTensors, config: Config, d_model: int) -> dict[str, Tensor]:
         family, state = self.family, {}
         for ours, theirs in (("input_norm", family.input_norm), ("output_norm", family.output_norm)):
             if theirs:
@@ -135,7 +137,7 @@ class Checkpoint:
             )
         return adapted
 
-    def _as_saved(self, module: str, place: Place) -> str:
+    def _as_saved(self, module: str, place: MlpLocation) -> str:
         saved = place.projections
         for other in self.family.projections:
             if module in other and not place.is_mixture and (other.gate == other.up) == (saved.gate == saved.up):

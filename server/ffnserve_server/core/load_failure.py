@@ -32,7 +32,7 @@ class LoadFailure:
     def of(cls, error: Exception, files: object, earlier: Self | None) -> Self:
         reason = " ".join((str(error) if isinstance(error, LoadError) else repr(error)).split())[:_REASON_CHARACTERS]
         pause = None
-        if _may_pass(error):
+        if _is_transient(error):
             pause = min(2 * earlier.pause, _LONGEST_PAUSE_SECONDS) if earlier and earlier.pause else FIRST_PAUSE_SECONDS
         return cls(printable(reason), files, isinstance(error, NoChosenLayerError), pause, monotonic())
 
@@ -40,7 +40,7 @@ class LoadFailure:
         return self.pause is not None and monotonic() >= self.when + self.pause
 
 
-def _may_pass(error: BaseException | None) -> bool:
+def _is_transient(error: BaseException | None) -> bool:
     """Whether the machine was at fault: it lacked memory, descriptors or threads, or could not read a file."""
     while error:
         if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):

@@ -12,9 +12,9 @@ from ffnserve_ir.folder.manifest import MANIFEST, Manifest, read_manifest
 
 from ..errors import RequestError, unknown_model
 from .entries import Entry, Version, entry_at, scan, stamp_of, was_removed
-from .line_up import Identity, LineUp, Place
 from .load_failure import LoadFailure
 from .model import Model
+from .served_models import Identity, ModelState, ServedModels
 
 log = logging.getLogger("ffnserve")
 
@@ -62,23 +62,23 @@ class Repository:
         """Tries those loads again if their pause is over, and takes no notice of what has changed on disk."""
         self._update(self._entries)
 
-    def line_up(self) -> LineUp:
-        places: dict[str, Place] = {}
+    def served_models(self) -> ServedModels:
+        states: dict[str, ModelState] = {}
         for entry in self._entries:
             name, outcome = entry.name, entry.version and self._outcomes[entry.version]
             if name in self.models:
-                place = Place(self._served[name], _identity(self.models[name].manifest))
+                state = ModelState(self._served[name], _identity(self.models[name].manifest))
             elif isinstance(outcome, LoadFailure) and not outcome.pause and not outcome.is_skipped:
-                place = Place(Entry(entry.path, None, outcome.reason), None)
+                state = ModelState(Entry(entry.path, None, outcome.reason), None)
             else:
-                place = Place(entry, None)
-            places.setdefault(name, place)
-        return LineUp(self.sources, places)
+                state = ModelState(entry, None)
+            states.setdefault(name, state)
+        return ServedModels(self.sources, states)
 
-    def follow(self, sibling: LineUp) -> None:
+    def follow(self, sibling: ServedModels) -> None:
         """Loads what another worker serves, whatever its names have come to mean on disk."""
         self._update(
-            [self._find(entry, identity) if identity else entry for entry, identity in sibling.places.values()]
+            [self._find(entry, identity) if identity else entry for entry, identity in sibling.states.values()]
         )
 
     def _scan(self) -> list[Entry]:

@@ -34,7 +34,7 @@ _USABLE_ID = re.compile(rb"[!-~]{1,128}")
 _PROCESS_ID, _numbers = secrets.token_hex(6).encode(), itertools.count(1)
 
 
-class Step(Enum):
+class Suspension(Enum):
     """Why a request's work has stopped for now."""
 
     PAUSE = "It has had its turn, and goes on in the next pass of the event loop."
@@ -43,8 +43,8 @@ class Step(Enum):
 
 # A request's work is a generator, which its ticket runs. It reads like a coroutine, with `yield from` for `await`,
 # but needs no task and no future. Those would cost a one-token request more than all of its checks do.
-Steps = Generator[Step, None, T]
-PAUSE, WAIT = Step.PAUSE, Step.WAIT
+Steps = Generator[Suspension, None, T]
+PAUSE, WAIT = Suspension.PAUSE, Suspension.WAIT
 
 
 class Ledger:

@@ -51,14 +51,14 @@ async def load(
     def load_model(folder: Path) -> Model:
         return Model(folder, device, selections.get(folder, settings.layers))
 
-    async def load_afresh() -> Repository:
+    async def load_from_sources() -> Repository:
         repository = Repository(await _in_background(lambda: resolve(settings)), load_model)
         await _in_background(repository.refresh)
         if not settings.watch:
             await _wait_for_a_model(repository, patience)
         return repository
 
-    repository = await (_join(status, settings.watch, load_afresh, load_model) if status else load_afresh())
+    repository = await (_join(status, settings.watch, load_from_sources, load_model) if status else load_from_sources())
     service.open(device, repository, on_death)
 
 
@@ -75,15 +75,15 @@ async def _wait_for_a_model(repository: Repository, patience: float) -> None:
 async def _join(
     status: WorkerStatus,
     watching: bool,
-    load_afresh: Callable[[], Awaitable[Repository]],
+    load_from_sources: Callable[[], Awaitable[Repository]],
     load_model: Callable[[Path], Model],
 ) -> Repository:
     """Gives a repository that agrees with the other workers', once there is one."""
     repository, followed, reported = None, None, None
     while True:
-        sibling = next(iter(status.line_ups()), None)
+        sibling = next(iter(status.siblings()), None)
         if sibling is None:
-            repository = await load_afresh()
+            repository = await load_from_sources()
         else:
             if repository is None or repository.sources != sibling.sources:
                 repository = Repository(sibling.sources, load_model)
@@ -91,7 +91,7 @@ async def _join(
                 await _in_background(partial(repository.follow, sibling))
             if watching:
                 await _in_background(repository.refresh)
-        followed, difference = sibling, status.join(repository.line_up(), watching)
+        followed, difference = sibling, status.join(repository.served_models(), watching)
         if difference is None:
             return repository
         if sibling is None:
@@ -116,7 +116,7 @@ async def maintain(service: Service, status: WorkerStatus | None = None) -> None
             continue
         service.metrics.keep_only(repository.models)
         if status:
-            status.publish_line_up(repository.line_up())
+            status.publish_served(repository.served_models())
 
 
 async def drain(service: Service) -> None:

@@ -78,7 +78,7 @@ class Worker:
 
     async def _serve(self) -> None:
         loading = asyncio.create_task(self._load())
-        housekeeping = asyncio.create_task(self._keep_house())
+        housekeeping = asyncio.create_task(self._run_periodic_checks())
         if self._status and self._status.all_loaded():
             # This worker replaces one that died. The others are serving, so it takes no connection until it can too.
             await _until(lambda: self.service.state == "ready" or self.stopping)
@@ -115,7 +115,7 @@ class Worker:
             log.info("ready")
         await maintain(self.service, self._status)
 
-    async def _keep_house(self) -> None:
+    async def _run_periodic_checks(self) -> None:
         supervisor = multiprocessing.parent_process()
         while True:
             await asyncio.sleep(_HOUSEKEEPING_SECONDS)

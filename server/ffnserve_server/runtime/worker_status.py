@@ -6,8 +6,8 @@ from pathlib import Path
 
 import orjson
 
-from ..core.line_up import LineUp
 from ..core.metrics import Sample, without_gauges
+from ..core.served_models import ServedModels
 
 
 class WorkerStatus:
@@ -18,7 +18,7 @@ class WorkerStatus:
         self._paths = [folder / str(number) for number in range(workers)]
         self._all_loaded = False  # This is remembered, since a system may clear out old temporary files.
         self._published: list[Sample] = []
-        self._line_up: LineUp | None = None
+        self._served: ServedModels | None = None
 
     def all_loaded(self) -> bool:
         self._all_loaded = self._all_loaded or all(path.exists() for path in self._paths)
@@ -33,39 +33,39 @@ class WorkerStatus:
     def publish(self, samples: list[Sample]) -> None:
         if samples != self._published and _write(self._paths[self.slot], orjson.dumps(samples)):
             self._published = samples
-        if self._line_up and not _line_up_path(self._paths[self.slot]).exists():
-            self.publish_line_up(self._line_up)
+        if self._served and not _served_path(self._paths[self.slot]).exists():
+            self.publish_served(self._served)
 
-    def line_ups(self) -> list[LineUp]:
+    def siblings(self) -> list[ServedModels]:
         """Those of the other workers that are serving."""
         found = []
         for path in self._their_paths():
             with suppress(FileNotFoundError):
-                found.append(LineUp.from_json(_line_up_path(path).read_text()))
+                found.append(ServedModels.from_json(_served_path(path).read_text()))
         return found
 
-    def join(self, line_up: LineUp, watching: bool) -> str | None:
-        """Publishes this worker's first line-up, or says how it differs from another's. One worker joins at a time."""
+    def join(self, served: ServedModels, watching: bool) -> str | None:
+        """Publishes this worker's first models, or says how they differ from another's. One worker joins at a time."""
         with (self._folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            for sibling in self.line_ups():
-                if difference := line_up.difference(sibling, watching):
+            for sibling in self.siblings():
+                if difference := served.difference(sibling, watching):
                     return difference
-            self.publish_line_up(line_up)
+            self.publish_served(served)
         return None
 
-    def publish_line_up(self, line_up: LineUp) -> None:
-        path = _line_up_path(self._paths[self.slot])
-        if line_up != self._line_up or not path.exists():
-            self._line_up = line_up
-            if not _write(path, line_up.to_json().encode()):
+    def publish_served(self, served: ServedModels) -> None:
+        path = _served_path(self._paths[self.slot])
+        if served != self._served or not path.exists():
+            self._served = served
+            if not _write(path, served.to_json().encode()):
                 path.unlink(missing_ok=True)  # An old one would mislead, and `publish` writes a missing one.
 
     def retire(self, slot: int) -> None:
         """The supervisor calls this for a worker that has died. It serves nothing now, but what it counted stands."""
         path = self._paths[slot]
-        if _line_up_path(path).exists():
-            _line_up_path(path).unlink()
+        if _served_path(path).exists():
+            _served_path(path).unlink()
             if samples := _read_samples(path):
                 _write(path, orjson.dumps(without_gauges(samples)))
 
@@ -73,7 +73,7 @@ class WorkerStatus:
         return [path for slot, path in enumerate(self._paths) if slot != self.slot]
 
 
-def _line_up_path(path: Path) -> Path:
+def _served_path(path: Path) -> Path:
     return path.with_suffix(".models")
 
 

@@ -8,14 +8,14 @@ from ..sources.files import CheckpointError
 from .family import Config, Family, Projections, Stack, setting
 
 
-class Place(NamedTuple):
+class MlpLocation(NamedTuple):
     prefix: str
     stack: Stack
     projections: Projections  # In a mixture, both are the router, which is where its input goes first.
     is_mixture: bool
 
 
-class Within(NamedTuple):
+class TensorName(NamedTuple):
     """A tensor's name, cut where its layer's own part begins."""
 
     stack: Stack
@@ -28,26 +28,28 @@ class Within(NamedTuple):
         return f"{self.stack.name}.{self.number}".lstrip(".")
 
 
-def in_layers(family: Family, tensors: Collection[str]) -> list[Within]:
+def in_layers(family: Family, tensors: Collection[str]) -> list[TensorName]:
     found, ignored = [], re.compile(family.ignored)
     names = [name for name in tensors if not ignored.match(name)]
     for stack in family.stacks:
         before, after = map(re.escape, stack.path.split("{}"))
         pattern = re.compile(rf"((?:.+\.)?{before}(\d+){after}\.)(.+)")
-        found += [Within(stack, int(match[2]), match[1], match[3]) for match in map(pattern.fullmatch, names) if match]
+        found += [
+            TensorName(stack, int(match[2]), match[1], match[3]) for match in map(pattern.fullmatch, names) if match
+        ]
     return found
 
 
-def locate(family: Family, tensors: Collection[str], label: str) -> dict[str, Place]:
+def locate(family: Family, tensors: Collection[str], label: str) -> dict[str, MlpLocation]:
     """Where each layer is, among these tensor names."""
     routers = [Projections(router, router) for router in (family.mixture.routers if family.mixture else ())]
     signs = {
         f"{each.up}.{end}": each for each in (*family.projections, *routers) for end in ("weight", "weight_packed")
     }
     found = [within for within in in_layers(family, tensors) if within.rest in signs]
-    places: dict[str, Place] = {}
+    places: dict[str, MlpLocation] = {}
     for within in sorted(found, key=lambda within: (family.stacks.index(within.stack), within.number)):
-        place = Place(within.prefix, within.stack, signs[within.rest], signs[within.rest] in routers)
+        place = MlpLocation(within.prefix, within.stack, signs[within.rest], signs[within.rest] in routers)
         if (other := places.setdefault(within.layer, place)) != place:
             raise CheckpointError(
                 f"{label} holds two FFNs for layer {within.layer}, at {other.prefix}{other.projections.up} and "
@@ -56,13 +58,13 @@ def locate(family: Family, tensors: Collection[str], label: str) -> dict[str, Pl
     return places
 
 
-def mlp_modules(place: Place) -> tuple[str, ...]:
+def mlp_modules(place: MlpLocation) -> tuple[str, ...]:
     """The paths of the modules that hold a layer's MLP and nothing else. BERT's second module also holds a norm."""
     first, last = (name.partition(".")[0] for name in (place.projections.up, place.projections.down))
     return (place.prefix + first,) if first == last else (place.prefix + first, place.prefix + place.projections.down)
 
 
-def as_configured(places: dict[str, Place], config: Config, label: str) -> dict[str, Place]:
+def as_configured(places: dict[str, MlpLocation], config: Config, label: str) -> dict[str, MlpLocation]:
     """The layers that the config calls for. transformers runs no others, and would make up any that are missing.
 
     A stack with no layers at all is left out, as when only a model's encoder was saved.

@@ -35,7 +35,7 @@ _SETTINGS = {
 
 
 @dataclass
-class Shared:
+class ListenerState:
     """What the connections of one listener have in common."""
 
     accept: Accept
@@ -46,7 +46,7 @@ class Shared:
 
 
 class Connection(asyncio.BufferedProtocol):
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: ListenerState) -> None:
         self._shared, self._read_buffer = shared, shared.read_buffer
         self._decoder = hpack.Decoder(MAX_HEADER_BYTES)
         self._unparsed = b""  # This waits for the connection's next turn.

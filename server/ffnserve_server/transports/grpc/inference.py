@@ -15,7 +15,7 @@ from ...protocols.messages import Body
 from ...protocols.open_inference_envelope import MAX_FIELD_BYTES
 from ..connections import BACK_OFF_SECONDS
 from ..upload import Upload
-from .call import LONGEST_DETAILS, OBJECT_BYTES, Call
+from .rpc import LONGEST_DETAILS, OBJECT_BYTES, Rpc
 from .stream import Stream
 
 # A stream reads no further while this many of its requests wait for their replies to leave.
@@ -29,7 +29,7 @@ _ALIGNMENT = 64
 class _Request:
     """Making one admits or refuses it. Whoever made it must close it."""
 
-    def __init__(self, call: Call, on_outcome: Callable[["_Request"], None], in_stream: bool) -> None:
+    def __init__(self, call: Rpc, on_outcome: Callable[["_Request"], None], in_stream: bool) -> None:
         self._service = service = call.service
         self._on_outcome, self._in_stream = on_outcome, in_stream
         self.outcome: list[Body] | RequestError | None = None
@@ -103,7 +103,7 @@ class _Request:
         self._on_outcome(self)
 
 
-class _InferenceCall(Call):
+class _InferenceRpc(Rpc):
     is_inference = True
 
     def __init__(self, service: Service, stream: Stream, headers: dict[bytes, bytes], peer: str) -> None:
@@ -140,7 +140,7 @@ class _InferenceCall(Call):
             self.receive(memoryview(b""))
 
 
-class Infer(_InferenceCall):
+class Infer(_InferenceRpc):
     """It is admitted before its message comes, so that its deadline holds even if that never does."""
 
     def open(self, authorization: bytes) -> None:
@@ -164,7 +164,7 @@ class Infer(_InferenceCall):
             self.send(outcome)
 
 
-class StreamInfer(_InferenceCall):
+class StreamInfer(_InferenceRpc):
     """Requests run side by side, and so can share a batch. Their replies leave in the order in which they came."""
 
     def __init__(self, service: Service, stream: Stream, headers: dict[bytes, bytes], peer: str) -> None:

@@ -10,14 +10,14 @@ from ffnserve_ir.errors import LoadError
 
 from ...core.service import Service
 from ...protocols.grpc.metadata import HEALTH, INFERENCE
-from .connection import Connection, Shared
+from .connection import Connection, ListenerState
 from .inference import Infer, StreamInfer
-from .queries import HealthWatch, QueryCall
+from .queries import HealthWatch, QueryRpc
 from .stream import Handler, Stream
 
 _BACKLOG = 2048
 _POLL_SECONDS = 0.02
-_CALLS: dict[bytes, type[Infer | StreamInfer | QueryCall]] = {
+_CALLS: dict[bytes, type[Infer | StreamInfer | QueryRpc]] = {
     f"/{INFERENCE}/ModelInfer".encode(): Infer,
     f"/{INFERENCE}/ModelStreamInfer".encode(): StreamInfer,
     f"/{HEALTH}/Watch".encode(): HealthWatch,
@@ -28,7 +28,7 @@ class GrpcListener:
     def __init__(self, service: Service, address: str) -> None:
         self._service, self._address = service, address
         self._server: asyncio.Server | None = None
-        self._shared = Shared(self._accept)
+        self._shared = ListenerState(self._accept)
         self.connections = self._shared.connections
 
     async def start(self) -> None:
@@ -61,7 +61,7 @@ class GrpcListener:
             connection.abort()
 
     def _accept(self, stream: Stream, headers: dict[bytes, bytes], peer: str) -> Handler:
-        return _CALLS.get(headers.get(b":path", b""), QueryCall)(self._service, stream, headers, peer)
+        return _CALLS.get(headers.get(b":path", b""), QueryRpc)(self._service, stream, headers, peer)
 
     def _tls(self) -> ssl.SSLContext | None:
         settings = self._service.settings

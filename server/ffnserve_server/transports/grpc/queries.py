@@ -7,14 +7,14 @@ from ...errors import RequestError, too_large
 from ...protocols.compression import inflate_small
 from ...protocols.grpc import messages
 from ...protocols.grpc.metadata import QUERIES, health
-from .call import UNIMPLEMENTED, Call
+from .rpc import UNIMPLEMENTED, Rpc
 from .stream import Stream
 
 # Their messages hold only a name and a version.
 MAX_QUERY_BYTES = 4 << 10
 
 
-class QueryCall(Call):
+class QueryRpc(Rpc):
     """One small message, and one reply. It also refuses the methods that do not exist."""
 
     def __init__(self, service: Service, stream: Stream, headers: dict[bytes, bytes], peer: str) -> None:
@@ -59,7 +59,7 @@ class QueryCall(Call):
         return super().buffered_bytes() + len(self._message) + sum(map(len, self.stream.unsent))
 
 
-class HealthWatch(QueryCall):
+class HealthWatch(QueryRpc):
     """Sends the server's health at once, and again whenever it has changed."""
 
     _request: messages.Message = None
@@ -71,23 +71,23 @@ class HealthWatch(QueryCall):
 
     def answer(self, message: bytes) -> None:
         self._request = messages.parse("HealthRequest", message)
-        self._tell()
+        self._send_status()
 
     def sent(self) -> None:
-        self._tell()
+        self._send_status()
 
     def review(self, now: float) -> None:
-        self._tell()
+        self._send_status()
         super().review(now)
 
     def stop(self) -> None:
         self._stopping = True
-        self._tell()
+        self._send_status()
 
     def buffered_bytes(self) -> int:
         return super().buffered_bytes() + (0 if self._request is None else self._request.ByteSize())
 
-    def _tell(self) -> None:
+    def _send_status(self) -> None:
         if self._request is None or self.stream.unsent:
             return
         if (status := health(self.service, self._request)) != self._told:

@@ -33,7 +33,7 @@ _MESSAGE_BYTES = 512  # About what the objects of one parsed request take.
 
 
 @dataclass
-class Shared:
+class ListenerState:
     """What the connections of one listener have in common."""
 
     gateway: Gateway
@@ -48,7 +48,7 @@ class Shared:
 class Connection(asyncio.BufferedProtocol):
     """There is one for each socket. It is in `connections` while it is open, and uvicorn calls `shutdown` on those."""
 
-    def __init__(self, shared: Shared, connections: set["Connection"]) -> None:
+    def __init__(self, shared: ListenerState, connections: set["Connection"]) -> None:
         self._shared, self._gateway, self._read_buffer = shared, shared.gateway, shared.read_buffer
         self._connections = connections
         self._parser = RequestParser()
@@ -245,7 +245,7 @@ class Connection(asyncio.BufferedProtocol):
         if not self._exchange and not self._replied:
             if exchange := self._open(message):
                 exchange.expect(_declared_length(message))
-            if not self._replied and _awaits_permission(message):
+            if not self._replied and _expects_continue(message):
                 self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if self._finished:
             return
@@ -289,7 +289,7 @@ class Connection(asyncio.BufferedProtocol):
     def _send(self, outcome: Reply | RequestError) -> None:
         """The body may still be coming. It is then read and dropped, as many clients write it all before they read."""
         message = self._messages[0]
-        if self._stopping or (message.ending is None and _awaits_permission(message)):
+        if self._stopping or (message.ending is None and _expects_continue(message)):
             message.keep_alive = False  # A caller that was not told to continue may or may not send its body.
         if message.ending is None and isinstance(outcome, RequestError) and self._refuse_upload(outcome):
             return
@@ -337,9 +337,9 @@ class Connection(asyncio.BufferedProtocol):
             self._shared.large_heads.discard(self)
         if self._messages or self._paused or self._failure:
             # Other connections have their turn between two pipelined requests.
-            asyncio.get_running_loop().call_soon(self._take_up_pipelined)
+            asyncio.get_running_loop().call_soon(self._read_pipelined)
 
-    def _take_up_pipelined(self) -> None:
+    def _read_pipelined(self) -> None:
         if self._finished or self._exchange or self._replied:
             return  # A read came first, and took up the next message.
         if self._unparsed and not self._failure and not (self._messages and self._messages[0].ending is not None):
@@ -392,7 +392,7 @@ def _check_transfer_encoding(message: Message) -> None:
         raise RequestError("unsupported_encoding", f"Transfer-Encoding is {shown}; use chunked or none")
 
 
-def _awaits_permission(message: Message) -> bool:
+def _expects_continue(message: Message) -> bool:
     return message.headers.get(b"expect", b"").lower() == b"100-continue"
 
 

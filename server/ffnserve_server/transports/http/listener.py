@@ -12,7 +12,7 @@ import uvicorn
 from ffnserve_ir.errors import LoadError
 
 from .asgi import as_application
-from .connection import Connection, Shared
+from .connection import Connection, ListenerState
 from .gateway import Gateway
 
 _MOST_ACCEPTS = 256
@@ -29,7 +29,7 @@ class HttpListener:
     def __init__(self, gateway: Gateway, listening: socket.socket, with_tls: bool = False) -> None:
         """`with_tls` says whether the server's certificate, if it has one, is for this socket."""
         self._settings, self._listening = gateway.service.settings, listening
-        self._shared = Shared(gateway, listening.family == socket.AF_UNIX)
+        self._shared = ListenerState(gateway, listening.family == socket.AF_UNIX)
         self._accepting: set[asyncio.Task[None]] = set()
         config = uvicorn.Config(
             as_application(gateway),

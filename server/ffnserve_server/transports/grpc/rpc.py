@@ -42,7 +42,7 @@ _HEADERS = (b":status", b"200"), (b"content-type", b"application/grpc"), (b"grpc
 _HEADER_BLOCK = header_block(_HEADERS)
 
 
-class Call(ABC):
+class Rpc(ABC):
     """It takes one message, unless it sets `wants_message` again. A RequestError from its hooks ends it."""
 
     is_inference = False

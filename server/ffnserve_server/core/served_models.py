@@ -16,20 +16,20 @@ class Identity(NamedTuple):
     layers: tuple[str, ...]  # These are the manifest's, since exports of different layers share a fingerprint.
 
 
-class Place(NamedTuple):
+class ModelState(NamedTuple):
     entry: Entry  # It keeps its version while the model is served, or is waiting for another try.
     identity: Identity | None  # Only a served model has one.
 
 
-class LineUp(NamedTuple):
+class ServedModels(NamedTuple):
     sources: list[Path]
-    places: dict[str, Place]
+    states: dict[str, ModelState]
 
     def difference(self, sibling: Self, watching: bool) -> str | None:
-        """Why a worker with this line-up may not serve beside `sibling`, or None if it may."""
-        for name in sorted(self.places.keys() | sibling.places.keys()):
-            ours, theirs = (line_up.places.get(name) for line_up in (self, sibling))
-            our_identity, their_identity = (place.identity if place else None for place in (ours, theirs))
+        """Why a worker with these models may not serve beside `sibling`, or None if it may."""
+        for name in sorted(self.states.keys() | sibling.states.keys()):
+            ours, theirs = (served.states.get(name) for served in (self, sibling))
+            our_identity, their_identity = (state.identity if state else None for state in (ours, theirs))
             if their_identity and not our_identity:
                 problem = ours and ours.entry.problem
                 return f"they serve {quoted(name)}, which it cannot load" + (f": {problem}" if problem else " yet")
@@ -49,8 +49,8 @@ class LineUp(NamedTuple):
     @classmethod
     def from_json(cls, text: str) -> Self:
         sources, fields = json.loads(text)
-        places = {}
+        states = {}
         for name, ((path, version, problem), identity) in fields.items():
             entry = Entry(Path(path), version and Version(Path(version[0]), tuple(version[1])), problem)
-            places[name] = Place(entry, identity and Identity(identity[0], tuple(identity[1])))
-        return cls([Path(source) for source in sources], places)
+            states[name] = ModelState(entry, identity and Identity(identity[0], tuple(identity[1])))
+        return cls([Path(source) for source in sources], states)
