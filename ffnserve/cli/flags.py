@@ -1,14 +1,8 @@
 """The help of `serve` and `cluster`, with a row for each setting. It needs no extra, as the settings' classes do."""
 
-from typing import NamedTuple
-
 from ffnserve_ir.weight_formats import FORMATS
 
-
-class Flag(NamedTuple):
-    metavar: str | None  # A switch has none.
-    help: str
-
+from .parser import Flag
 
 SERVE = {
     "sources": Flag(

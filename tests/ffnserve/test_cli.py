@@ -94,8 +94,12 @@ def test_the_client_and_the_command_import_nothing_heavy():
     assert python(source).stdout == "{'numpy'}\n"
 
 
+def test_the_command_leaves_numpy_unimported_until_it_has_set_the_thread_count():
+    assert python("import sys, ffnserve.cli.main; print('numpy' in sys.modules)").stdout == "False\n"
+
+
 def test_every_commands_help_needs_no_extra():
-    plain = ["ffnserve", "ffnserve_server", "httptools", "ml_dtypes", "numpy", "platformdirs", "tqdm"]
+    plain = ["ffnserve", "ffnserve_ir", "ffnserve_server", "httptools", "ml_dtypes", "numpy", "platformdirs", "tqdm"]
     done = python(f"""
 import contextlib, sys
 
