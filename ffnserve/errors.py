@@ -18,7 +18,7 @@ class AuthenticationError(FfnserveError):
 
 
 class NotFoundError(FfnserveError):
-    """There is no such model, layer or neuron."""
+    """No such model, layer or neuron exists."""
 
 
 class ModelChangedError(FfnserveError):

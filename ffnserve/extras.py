@@ -35,5 +35,5 @@ def _is_installed(module: str) -> bool:
 def require(job: str, *extras: str) -> None:
     missing = [extra for extra in extras if not all(map(_is_installed, _MODULES[extra]))]
     if missing:
-        hint = " (cuda in place of cpu for an NVIDIA card)" if "cpu" in missing else ""
+        hint = " (cuda in place of cpu for an NVIDIA GPU)" if "cpu" in missing else ""
         raise MissingExtraError(f'{job} needs more packages: pip install "ffnserve[{",".join(missing)}]"{hint}')

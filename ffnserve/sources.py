@@ -96,7 +96,7 @@ def _private(folder: Path) -> Path:
 
 
 def _readers_digest() -> str:
-    """It covers the code that reads and exports, so that no export is reused once that code has been corrected."""
+    """A digest of the code that reads and exports, so that no export is reused once that code is corrected."""
     digest = hashlib.sha256()
     for package in ("ffnserve_ir", "ffnserve_models", "ffnserve_export"):
         spec = find_spec(package)  # Importing it would import torch.

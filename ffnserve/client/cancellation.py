@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 
 class CallCancelledError(Exception):
-    """It ends the call in its own thread, where nobody waits for it any more."""
+    """Ends the call in its own thread, where nobody waits for it any more."""
 
 
 class Cancellation:

@@ -30,14 +30,14 @@ _LONGEST_PAUSE_SECONDS = 8
 
 
 class Neurons(NamedTuple):
-    """Each is [..., tokens, count], and the kind of thing that was given."""
+    """Indices and activations. Each is [..., tokens, count], and the kind of thing that was given."""
 
     indices: Any
     values: Any
 
 
 class Experts(NamedTuple):
-    """Each is [..., tokens, top_k], heaviest first, and the kind of thing that was given."""
+    """Indices and weights. Each is [..., tokens, top_k], heaviest first, and the kind of thing that was given."""
 
     indices: Any
     weights: Any
@@ -103,7 +103,7 @@ class Client:
             info = as_seen_by(part, info)
             width = info["layers"][-1]["d_out"]
             y = np.empty((len(packed.rows), width), _wire_type(packed))
-            for span, rows, lengths in _split_requests(packed, info, width * y.itemsize):
+            for span, rows, lengths in _split_rows(packed, info, width * y.itemsize):
                 self._with_retries(self._transport.transform, call, rows, lengths, y[span])
             return y
 
@@ -132,7 +132,7 @@ class Client:
             count = len(neurons) if neurons is not None else min(top_k or 10, info["layers"][0]["d_hidden"] or 1)
             shape = len(packed.rows), max(count, 1)
             indices, values = np.empty(shape, np.int64), np.empty(shape, FLOAT32)
-            for span, rows, _ in _split_requests(packed, info, shape[1] * _JSON_PAIR_BYTES):
+            for span, rows, _ in _split_rows(packed, info, shape[1] * _JSON_PAIR_BYTES):
                 self._with_retries(self._transport.neurons, call, choice, rows, indices[span], values[span])
             return Neurons(packed.restore(indices), packed.restore(values))
 
@@ -148,7 +148,7 @@ class Client:
             call = CallOptions(model, name, part, (), info["fingerprint"])
             shape = len(packed.rows), info["layers"][0].get("top_k") or 1  # The server refuses a dense layer.
             indices, weights = np.empty(shape, np.int64), np.empty(shape, FLOAT32)
-            for span, rows, _ in _split_requests(packed, info, shape[1] * _JSON_PAIR_BYTES):
+            for span, rows, _ in _split_rows(packed, info, shape[1] * _JSON_PAIR_BYTES):
                 self._with_retries(self._transport.experts, call, rows, indices[span], weights[span])
             return Experts(packed.restore(indices), packed.restore(weights))
 
@@ -228,9 +228,7 @@ def _wire_type(packed: Packed) -> np.dtype[Any]:
     return packed.rows.dtype if packed.rows.dtype in WIRE_TYPES else FLOAT32
 
 
-def _split_requests(
-    packed: Packed, info: Info, reply_row_bytes: int
-) -> Iterator[tuple[slice, Array, list[int] | None]]:
+def _split_rows(packed: Packed, info: Info, reply_row_bytes: int) -> Iterator[tuple[slice, Array, list[int] | None]]:
     """Cuts the rows to fit the server's limits. Gives each piece's place, its rows for the wire, and its lengths."""
     dtype, (tokens, width), limits = _wire_type(packed), packed.rows.shape, info["limits"]
     d_in = info["layers"][0]["d_in"]

@@ -55,7 +55,7 @@ def _cause(error: Exception) -> str:
 
 
 def _start_local(settings: ClusterSettings) -> ClusterSettings:
-    """Gives the settings with this machine's cores and gpus shared out, so that every replica has a place."""
+    """Gives the settings with this machine's cores and GPUs shared out, so that every replica has a place."""
     count = settings.shards * (settings.max_replicas or settings.replicas)
     threads = settings.threads or max(1, available_threads() // count)
     ray.init("local", num_cpus=threads * count, include_dashboard=False, logging_level=logging.WARNING)

@@ -102,7 +102,7 @@ def application(settings: ClusterSettings, shard_map: ShardMap) -> Any:
     for number, shard in enumerate(shard_map.shards):
         needs = {
             "num_cpus": settings.threads,
-            "num_gpus": (settings.gpus or 1) * on_gpu,
+            "num_gpus": (settings.gpus or 1) if on_gpu else 0,
             "memory": widening * shard.size + _PROCESS_BYTES,
         }
         deployment = serve.deployment(_Shard, name=f"shard-{number}", ray_actor_options=needs, **options)

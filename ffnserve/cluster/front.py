@@ -50,12 +50,8 @@ class _ForwardedCall:
 
 class Front:
     def __init__(self, settings: Settings, shard_map: ShardMap, ask: Ask) -> None:
-        self._settings, self._owners, self._shards, self._ask = (
-            settings,
-            shard_map.owners,
-            range(len(shard_map.shards)),
-            ask,
-        )
+        self._settings, self._ask = settings, ask
+        self._owners, self._shards = shard_map.owners, range(len(shard_map.shards))
         routes = [route._replace(call=self._forward) for route in INFERENCE_ROUTES]
         # This service is never opened. It makes the key, the limits and the deadline hold before anything is sent on,
         # and the gateway keeps no call for it, so each forwarded call has its own request's headers.

@@ -56,10 +56,9 @@ def divide(source: Path, count: int, selection: str | None = None) -> ShardMap:
         owner |= {(target, name): number for name in group_names}
     for entry in entries:
         target = targets[entry.path]
-        shard_map.owners[entry.name] = (
-            {} if target in failures else {name: owner[target, name] for name in layers[target]}
-        )
+        owners = {} if target in failures else {name: owner[target, name] for name in layers[target]}
+        shard_map.owners[entry.name] = owners
         # The first shard tries a broken model too, and so reports it as one server would.
-        for number in {*shard_map.owners[entry.name].values()} or {0}:
+        for number in {*owners.values()} or {0}:
             shard_map.shards[number].folders.append(entry.path)
     return shard_map

@@ -37,7 +37,7 @@ _HEADERS = {
 
 
 def web_server(explorer: "Explorer", listening: socket.socket) -> uvicorn.Server:
-    """Its `run` takes a list with that socket."""
+    """The page's server, whose `run` takes a list with that socket."""
     app = _Site(explorer, HostGuard(checks_host=is_loopback(listening.getsockname()[0]))).app
     return uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none"))
 

@@ -32,12 +32,11 @@ class RemoteMLP(nn.Module):
         return (y, None) if self.returns_pair else y
 
     def _ask(self, method: Any, x: Tensor, **options: Any) -> Any:
-        return self.client._retry_until_timeout(
-            method, self.model, x, self.layer, "mlp", fingerprint=self.fingerprint, **options
-        )
+        options["fingerprint"] = self.fingerprint
+        return self.client._retry_until_timeout(method, self.model, x, self.layer, "mlp", **options)
 
     def _inspected(self, x: Tensor, edits: list[Edit], recorders: list[Recorder]) -> Tensor:
-        """It makes one call for each set of edits that some tokens share."""
+        """Makes one call for each set of edits that some tokens share."""
         tokens, rows = current_pass(x), x.detach().flatten(0, -2) if x.ndim > 1 else x.detach()[None]
         covered = [edit.covers(tokens).flatten().tolist() for edit in edits]
         groups = defaultdict[tuple[bool, ...], list[int]](list)

@@ -1,4 +1,4 @@
-"""The activations that a model's layers had while a block was open."""
+"""The activations that a model's layers had inside `with remote.record()`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from .passes import Pass
 
 
 class Recorder:
-    """One layer's. A pass that continues from a cache adds its tokens, and any other starts afresh."""
+    """One layer's recording. A pass that continues from a cache adds its tokens, and any other starts again."""
 
     def __init__(self, choice: dict[str, Any]) -> None:
         self.choice = choice
@@ -32,7 +32,7 @@ class Recorder:
 
 
 class Recording(Mapping[int | str, Neurons]):
-    """For each layer that has run, this has `indices` and `values`, which are each [batch, tokens, count]."""
+    """Maps each layer that has run to its `indices` and `values`, which are each [batch, tokens, count]."""
 
     def __init__(self, recorders: dict[str, Recorder]) -> None:
         self._recorders = recorders

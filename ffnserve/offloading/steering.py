@@ -61,7 +61,7 @@ def steering(
 
 
 def _find(model: Any, hook_point: str) -> _Point:
-    """It is named as TransformerLens names it, or by a module's path, which may end in .input or .output."""
+    """Finds a hook point by TransformerLens's name, or by a module's path, which may end in .input or .output."""
     if match := _TRANSFORMER_LENS.fullmatch(hook_point):
         (mlp,) = find_mlps(model, match[1]).values()
         family = family_to_offload(model.config)

@@ -80,7 +80,7 @@ def _relink(alias: Path, version: Path) -> None:
 
 
 def _hidden_link(beside: Path, version: Path) -> Path:
-    """It is relative, so it holds wherever the repository is mounted."""
+    """Makes a relative link, which holds wherever the repository is mounted."""
     link = beside.with_name(f".{beside.name}.next")
     link.unlink(missing_ok=True)
     link.symlink_to(os.path.relpath(version, beside.parent))

@@ -53,7 +53,7 @@ def _check(folder: Path) -> Manifest:
         if not (folder / name).is_file() or content_name(folder / name) != name:
             raise ChangedFileError(name)
     if manifest.format_version == 1 and manifest.precision == "bf16":
-        return manifest  # Only a card can run it, and the card is the server's.
+        return manifest  # Only a GPU can run it, and the GPU is the server's.
     device = open_device("cpu", available_threads())
     for selection in [None] if manifest.kind == "sequence" else [layer.name for layer in manifest.layers]:
         Model(folder, device, selection)

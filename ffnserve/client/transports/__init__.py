@@ -25,7 +25,7 @@ class CallOptions(NamedTuple):
     add: Pairs = ()
 
     def edits(self) -> dict[str, Pairs]:
-        """Those that it has, by the names of their options."""
+        """The edits that are given, by the names of their options."""
         return {name: pairs for name in ("edit", "scale", "add") if (pairs := getattr(self, name))}
 
 
@@ -37,7 +37,7 @@ class Choice(NamedTuple):
 
 
 class Transport(Protocol):
-    """It is safe across threads and forks, and can be pickled.
+    """Carries a client's requests. Safe across threads and forks, and can be pickled.
 
     `rows` is [tokens, d_in] in one of WIRE_TYPES. `lengths` are its sequences, or None for a position-wise model.
     """

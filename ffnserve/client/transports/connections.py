@@ -145,12 +145,12 @@ class Connections:
         try:
             if connection := self._take_idle():
                 try:
-                    return self._run_on(connection, talk, deadline)
+                    return self._run(connection, talk, deadline)
                 except TimeoutError:
                     raise
                 except (OSError, httptools.HttpParserError):
                     self.close()  # The server closed it while it was idle, and so probably the others too.
-            return self._run_on(Connection(self._connect(deadline)), talk, deadline)
+            return self._run(Connection(self._connect(deadline)), talk, deadline)
         except TimeoutError:
             raise DeadlineError(f"{self.where} did not answer within {self._timeout} s") from None
         except OSError as error:
@@ -158,9 +158,7 @@ class Connections:
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             raise UnavailableError(f"the answer from {self.where} is not valid HTTP: {error}") from error
 
-    def _run_on(
-        self, connection: Connection, talk: Callable[[Connection, float | None], T], deadline: float | None
-    ) -> T:
+    def _run(self, connection: Connection, talk: Callable[[Connection, float | None], T], deadline: float | None) -> T:
         current, reusable = cancellation.CURRENT.get(), False
         try:
             try:

@@ -51,7 +51,7 @@ def _with_client_errors(method: Callable[P, T]) -> Callable[P, T]:
 
 
 class InProcessTransport:
-    """It loads its models when it is first used, and again after it has been closed, forked or unpickled."""
+    """Loads its models on first use, and again after it has been closed, forked or unpickled."""
 
     def __init__(self, settings: Settings, identity: str = "", fingerprints: dict[str, str] | None = None) -> None:
         self._settings, self._identity = settings, identity or secrets.token_hex()

@@ -35,7 +35,7 @@ def reader_for(files: Files, adapter: Files | None = None, input_scale: float | 
 
 
 def revision_of(files: Files) -> object:
-    """It changes whenever anything that `reader_for` would read does."""
+    """A value that changes whenever anything that `reader_for` would read does."""
     if normalize := normalize_reader(files):
         return normalize.config
     own, base = files.revision(), base_of(files)

@@ -115,7 +115,7 @@ class Sparsify:
 
 
 class GemmaScope:
-    """Its JumpReLU coders take their input as it is. The first release has no config, and tells all by its names."""
+    """JumpReLU coders that take their input as it is. The first release has no config, only telling names."""
 
     def __init__(self, files: Files, config: dict[str, Any]) -> None:
         self.config, self.layers = config, ["0"]

@@ -16,7 +16,7 @@ _AT_ONCE = 1 << 22
 
 
 def rounded_digests(tensors: Iterable[Tensor]) -> dict[str, str]:
-    """There is one for each of TYPES. Zeros do not count, so a bias of zeros is the same as none."""
+    """One digest for each of TYPES. Zeros do not count, so a bias of zeros is the same as none."""
     counts = {name: torch.zeros(_PATTERNS, dtype=torch.int64) for name in TYPES}
     for tensor in filter(torch.is_floating_point, tensors):
         values, occurrences = tensor.detach().flatten(), None
@@ -45,5 +45,5 @@ def _patterns(values: Tensor) -> Tensor:
 
 
 def _every_value(dtype: torch.dtype) -> Tensor:
-    """They are in the order of their patterns."""
+    """Every value of the type, in the order of their bit patterns."""
     return torch.arange(-_PATTERNS // 2, _PATTERNS // 2).short().view(dtype)

@@ -104,7 +104,7 @@ class MixtureReader:
         return self._tensors.projections(self._modules(number), row.bias, transposed, expert, row.interleaved)
 
     def _claim_experts(self, count: int) -> None:
-        """They are read later. This finds any that are missing now, and lets the layer's other tensors be told."""
+        """Marks the experts' tensors, which are read later, so that missing and unused tensors are found now."""
         for number in range(0 if self._is_stacked else count):
             for module in filter(None, self._modules(number)):
                 self._tensors.claim(module, self._row.bias)

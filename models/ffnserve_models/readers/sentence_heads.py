@@ -29,7 +29,7 @@ _DENSE_SETTINGS = {
 
 
 class Head(nn.Module):
-    """It scales each row to length 1. A Dense one computes something else."""
+    """Scales each row to length 1. A Dense one computes something else."""
 
     def __init__(self, d_in: int) -> None:
         super().__init__()

@@ -131,7 +131,7 @@ class Dispatcher:
             return seconds < QUICK_SECONDS * _ONE_CORE_FACTOR
         if len(batch) == len(self._running) == 1 and self._scheduler.idle():
             return seconds < QUICK_SECONDS * _LONE_FACTOR
-        return self._is_cpu and seconds < QUICK_SECONDS  # While a card computes, the loop has other callers to serve.
+        return self._is_cpu and seconds < QUICK_SECONDS  # While a GPU computes, the loop has other callers to serve.
 
     def _run_on_loop(self, batch: Batch) -> None:
         started = monotonic()

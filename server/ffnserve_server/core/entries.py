@@ -16,7 +16,7 @@ class Version(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """It has either a version, or a problem that keeps it from having one."""
+    """A name in a repository, with either a version or a problem that keeps it from having one."""
 
     path: Path
     version: Version | None
@@ -54,7 +54,7 @@ def entry_at(path: Path) -> Entry:
 
 
 def was_removed(path: Path) -> bool:
-    """It is false if the whole repository is out of reach, as when a volume is lost. That removes no model."""
+    """False if the whole repository is out of reach, as when a volume is lost. That removes no model."""
     try:
         return path.name not in os.listdir(path.parent)  # noqa: PTH208
     except OSError:
@@ -62,7 +62,7 @@ def was_removed(path: Path) -> bool:
 
 
 def stamp_of(path: Path) -> Stamp:
-    """It changes whenever the file does."""
+    """A value that changes whenever the file does."""
     status = path.stat() if path.name == MANIFEST else path.lstat()
     return status.st_ino, status.st_ctime_ns, status.st_size
 

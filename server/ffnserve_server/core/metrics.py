@@ -40,7 +40,7 @@ Sample = tuple[str, str, dict[str, str], float]
 
 
 def full_name(family: str) -> str:
-    """Those of the process have the names that Prometheus's own clients give them, which stock dashboards look for."""
+    """The exposed name. Process metrics keep Prometheus's standard names, which stock dashboards look for."""
     return family if family.startswith("process_") else f"ffnserve_{family}"
 
 

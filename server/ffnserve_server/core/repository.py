@@ -20,7 +20,7 @@ log = logging.getLogger("ffnserve")
 
 
 class Repository:
-    """It is updated on another thread than its readers', so each table is replaced whole."""
+    """The loaded models. Updated on another thread than its readers', so each table is replaced whole."""
 
     def __init__(self, sources: Sequence[Path], load: Callable[[Path], Model]) -> None:
         self.sources, self._load = [Path(os.path.abspath(source)) for source in sources], load  # noqa: PTH100
@@ -85,7 +85,7 @@ class Repository:
         return [entry for source in self.sources for entry in scan(source)]
 
     def _find(self, entry: Entry, identity: Identity) -> Entry:
-        """Its folder may since have been renamed, as `promote` does with a name that was a real folder."""
+        """Finds a model whose folder may have been renamed, as `promote` does with a name that was a real folder."""
         assert entry.version is not None
         for candidate in (entry_at(entry.version.folder), *self._scan()):
             with suppress(LoadError):

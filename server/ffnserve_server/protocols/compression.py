@@ -63,7 +63,7 @@ def inflate_small(body: Body, window_bits: int, limit: int) -> bytes:
 
 
 def _pieces(body: Body, window_bits: int) -> Iterator[bytes]:
-    """They are small, so that the caller can stop at its limit."""
+    """Inflates in small pieces, so that the caller can stop at its limit."""
     stream, body = zlib.decompressobj(window_bits), memoryview(body)
     try:
         for start in range(0, len(body), _PIECE_BYTES):

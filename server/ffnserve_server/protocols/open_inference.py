@@ -70,7 +70,7 @@ class OpenInferenceCall:
         if self.is_json:
             return compressed + estimates.for_json(size, sample, spec.d_in, row_bytes)
         is_misaligned = item_size == 4 and self._json_bytes % 4 > 0  # Its rows are then copied too.
-        return compressed + estimates.for_binary(size, item_size, spec.d_in, row_bytes) + size * is_misaligned
+        return compressed + estimates.for_binary(size, item_size, spec.d_in, row_bytes) + (size if is_misaligned else 0)
 
     def answer(self, ticket: Ticket, body: Body) -> Steps[Reply]:
         service = self._service

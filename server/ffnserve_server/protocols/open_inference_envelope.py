@@ -96,7 +96,7 @@ def _member(parent: Any, key: str) -> Any:
 
 
 def _fields(parent: Any, kind: type[BaseModel], ticket: Ticket) -> dict[str, Any]:
-    """They become Python objects, which cost many times their JSON, and so they must be small."""
+    """The object's fields. They must be small, since Python objects cost many times their JSON."""
     fields = {}
     for key in kind.model_fields.keys() - {"inputs"}:
         value = _member(parent, key)

@@ -70,7 +70,7 @@ class NamedModel(NamedTuple):
         }
 
     def config(self) -> Fields:
-        """This is Triton's addition."""
+        """The model's configuration, an extension of Triton's."""
         shape_in, shape_out = self._shapes()
         return {
             "name": self.name,
@@ -138,7 +138,7 @@ def server_metadata() -> Fields:
 
 
 def repository_index(service: Service, only_ready: bool) -> list[Fields]:
-    """This is Triton's addition."""
+    """The list of models, an extension of Triton's."""
     service.check_ready()
     failures = {} if only_ready else service.repository.failures
     states = {name: {"state": "UNAVAILABLE", "reason": reason} for name, reason in failures.items()}

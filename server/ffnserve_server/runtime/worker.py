@@ -34,7 +34,7 @@ FIRST_LOAD_SECONDS = 20
 
 
 class Worker:
-    """It listens at once, so that liveness answers while the models load."""
+    """One serving process. It listens at once, so that liveness answers while the models load."""
 
     def __init__(
         self, settings: Settings, resolve: Resolver, sockets: Sockets, status: WorkerStatus | None = None

@@ -37,7 +37,7 @@ class WorkerStatus:
             self.publish_served(self._served)
 
     def siblings(self) -> list[ServedModels]:
-        """Those of the other workers that are serving."""
+        """The models of the other workers that are serving."""
         found = []
         for path in self._their_paths():
             with suppress(FileNotFoundError):

@@ -9,7 +9,7 @@ class Listener(Protocol):
     async def start(self) -> None: ...
 
     def review_connections(self) -> None:
-        """It is called a few times a second, to drop peers that have stalled."""
+        """Drops peers that have stalled. Called a few times a second."""
 
     async def stop(self) -> None:
         """Takes no more connections, and waits until each that it has has sent its last reply."""

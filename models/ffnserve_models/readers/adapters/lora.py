@@ -34,8 +34,10 @@ class Adapter:
         self.config = config = files.read_json(ADAPTER_CONFIG)
         self.label = files.label
         refused = [key for key in config if config[key] and key not in _IMPLEMENTED | _WITHOUT_EFFECT]
-        refused += ["peft_type"] * (config.get("peft_type") != "LORA")
-        refused += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _HARMLESS_STARTS)
+        if config.get("peft_type") != "LORA":
+            refused.append("peft_type")
+        if config.get("init_lora_weights", True) not in _HARMLESS_STARTS:
+            refused.append("init_lora_weights")
         if refused:
             key = refused[-1]
             raise CheckpointError(

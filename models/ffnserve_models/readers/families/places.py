@@ -34,9 +34,8 @@ def in_layers(family: Family, tensors: Collection[str]) -> list[TensorName]:
     for stack in family.stacks:
         before, after = map(re.escape, stack.path.split("{}"))
         pattern = re.compile(rf"((?:.+\.)?{before}(\d+){after}\.)(.+)")
-        found += [
-            TensorName(stack, int(match[2]), match[1], match[3]) for match in map(pattern.fullmatch, names) if match
-        ]
+        matches = filter(None, map(pattern.fullmatch, names))
+        found += [TensorName(stack, int(match[2]), match[1], match[3]) for match in matches]
     return found
 
 

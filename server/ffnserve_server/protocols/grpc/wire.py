@@ -53,7 +53,7 @@ def opening(number: int, size: int) -> bytes:
 
 
 def _read_varint(message: memoryview, start: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+    """The varint's value, and where it ends."""
     value = 0
     for place, byte in enumerate(message[start : start + 10]):
         value |= (byte & 0x7F) << 7 * place

@@ -141,7 +141,7 @@ class _InferenceRpc(Rpc):
 
 
 class Infer(_InferenceRpc):
-    """It is admitted before its message comes, so that its deadline holds even if that never does."""
+    """A unary call, admitted before its message comes, so that its deadline holds even if that never does."""
 
     def open(self, authorization: bytes) -> None:
         super().open(authorization)

@@ -67,7 +67,7 @@ class HealthWatch(QueryRpc):
     _stopping = False
 
     def open(self, authorization: bytes) -> None:
-        """It needs no key."""
+        """Needs no key."""
 
     def answer(self, message: bytes) -> None:
         self._request = messages.parse("HealthRequest", message)

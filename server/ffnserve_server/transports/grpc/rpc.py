@@ -43,7 +43,7 @@ _HEADER_BLOCK = header_block(_HEADERS)
 
 
 class Rpc(ABC):
-    """It takes one message, unless it sets `wants_message` again. A RequestError from its hooks ends it."""
+    """Takes one message, unless it sets `wants_message` again. A RequestError from its hooks ends it."""
 
     is_inference = False
 

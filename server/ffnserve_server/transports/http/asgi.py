@@ -19,7 +19,7 @@ _DRAIN_SECONDS = 5
 
 
 def as_application(gateway: Gateway) -> Callable[[Scope, Receive, Send], Awaitable[None]]:
-    """It serves every route, just as our own connections do. Ray's proxy calls this."""
+    """An ASGI application that serves every route, as our own connections do. Ray's proxy calls this."""
 
     async def application(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -46,7 +46,7 @@ class ListenerState:
 
 
 class Connection(asyncio.BufferedProtocol):
-    """There is one for each socket. It is in `connections` while it is open, and uvicorn calls `shutdown` on those."""
+    """One socket. It is in `connections` while it is open, and uvicorn calls `shutdown` on those."""
 
     def __init__(self, shared: ListenerState, connections: set["Connection"]) -> None:
         self._shared, self._gateway, self._read_buffer = shared, shared.gateway, shared.read_buffer
@@ -169,7 +169,7 @@ class Connection(asyncio.BufferedProtocol):
         return size + self._transport.get_write_buffer_size()
 
     def _continue_reading(self, size: int) -> None:
-        """These bytes are not the start of a request on an idle connection."""
+        """Handles bytes that are not the start of a request on an idle connection."""
         self._reads += 1
         if self._finished:
             return

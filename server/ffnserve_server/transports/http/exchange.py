@@ -47,7 +47,7 @@ class Exchange(Protocol):
 
 
 class InferenceExchange:
-    """It gathers the body within the limits, and has the ticket run the route's call on it."""
+    """Gathers the body within the limits, and has the ticket run the route's call on it."""
 
     __slots__ = ("_call", "_declared", "_sample", "_service", "_upload", "ticket")
 
