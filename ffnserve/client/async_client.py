@@ -37,6 +37,13 @@ class AsyncClient:
     """Client's methods, to be awaited. Up to 64 calls run at once, on threads of its own; the rest wait their turn.
 
     Cancelling a call closes its connection, so the server spends no more on it.
+
+    Args:
+        url, api_key, timeout, retries: As for `Client`.
+
+    Example:
+        async with AsyncClient("http://127.0.0.1:8000") as client:
+            y = await client.transform("gpt2", x, layer=3)
     """
 
     def __init__(

@@ -44,11 +44,18 @@ class Experts(NamedTuple):
 
 
 class Client:
-    """Safe across threads, and can be pickled. `url` and `api_key` default to FFNSERVE_URL and FFNSERVE_API_KEY.
+    """A client of a running server. Safe across threads, and can be pickled.
 
-    A pickle holds a key only if it was given here. Otherwise the copy reads its own environment.
-    The URL is http://HOST:PORT, https://HOST:PORT or, for a server's --uds socket, unix://PATH.
-    `timeout` is for each request, in seconds. A full, loading or unreachable server is tried `retries` more times.
+    Args:
+        url: http://HOST:PORT, https://HOST:PORT or, for a server's --uds socket, unix://PATH.
+            Defaults to FFNSERVE_URL, or else http://127.0.0.1:8000.
+        api_key: Defaults to FFNSERVE_API_KEY. A pickle holds a key only if it was given here.
+        timeout: Seconds for each request.
+        retries: How many more times a full, loading or unreachable server is tried.
+
+    Example:
+        with Client("http://127.0.0.1:8000") as client:
+            y = client.transform("gpt2", x, layer=3)
     """
 
     def __init__(
@@ -69,13 +76,27 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Closes the connections. Leaving a `with` statement does the same."""
         self._transport.close()
 
     def models(self) -> list[Info]:
+        """The description of every served model.
+
+        Example:
+            names = [model["name"] for model in client.models()]
+        """
         return self._with_retries(self._transport.models)
 
     def describe(self, model: str, layer: Layer = None) -> Info:
-        """What the server says of a model now. With `layer`, its `layers` has only that one."""
+        """The server's current description of a model.
+
+        Args:
+            model: The model's name.
+            layer: If given, the description's `layers` has only this one.
+
+        Example:
+            d_in = client.describe("gpt2", layer=3)["layers"][0]["d_in"]
+        """
         return copy.deepcopy(self._describe(model, _name(layer)))
 
     def transform(
@@ -90,11 +111,21 @@ class Client:
         add: Edit = None,
         fingerprint: str | None = None,
     ) -> Any:
-        """[..., tokens, d_in] -> [..., tokens, d_out]: an array, a tensor, a list or a column, and the same back.
+        """Runs a layer: [..., tokens, d_in] -> [..., tokens, d_out]. The whole result comes from one version.
 
-        `edit` sets hidden neurons, as in {17: 0.0}. Then `scale` multiplies neurons, and `add` adds to them.
-        The parts "up" and "down" are the halves of "mlp": to the hidden layer, and from it.
-        The whole result comes from one version of the model. With `fingerprint`, it comes from that one or not at all.
+        Args:
+            model: The model's name.
+            x: An array, a tensor, a list or a data frame's column. The result is of the same kind.
+            layer: A layer's number or name. A model with one layer needs none.
+            part: "block" has the norms and the residual, and "mlp" does not. "up" and "down" are the halves of "mlp":
+                to the hidden layer, and from it.
+            edit: Sets hidden neurons, as in {17: 0.0}.
+            scale: Multiplies neurons, after `edit`.
+            add: Adds to neurons, after `scale`.
+            fingerprint: Takes the result from this version of the model, or raises ModelChangedError.
+
+        Example:
+            y = client.transform("gpt2", x, layer=3, part="mlp", scale={17: 2.0})
         """
         packed, name = pack_any(x), _name(layer)
 
@@ -123,7 +154,16 @@ class Client:
         add: Edit = None,
         fingerprint: str | None = None,
     ) -> Neurons:
-        """Each token's `top_k` hidden activations by absolute value (10 unless given), or those of `neurons`."""
+        """Reads hidden activations: [..., tokens, d_in] -> `indices` and `values`, each [..., tokens, count].
+
+        Args:
+            model, x, layer, part, edit, scale, add, fingerprint: As for `transform`.
+            top_k: How many of each token's activations to give, by absolute value. Defaults to 10.
+            neurons: The neurons to give, in place of `top_k`.
+
+        Example:
+            indices, values = client.neurons("gpt2", x, layer=3, top_k=5)
+        """
         packed, name = pack_any(x), _name(layer)
         choice = Choice(None if top_k is None else int(top_k), None if neurons is None else list(map(int, neurons)))
 
@@ -141,7 +181,16 @@ class Client:
     def experts(
         self, model: str, x: Any, layer: Layer = None, part: str = "block", *, fingerprint: str | None = None
     ) -> Experts:
-        """The experts that each token takes in a mixture, and the weight of each. Shared experts are not listed."""
+        """Reads a mixture's routing: [..., tokens, d_in] -> `indices` and `weights`, each [..., tokens, top_k].
+
+        Shared experts are not listed.
+
+        Args:
+            model, x, layer, part, fingerprint: As for `transform`.
+
+        Example:
+            indices, weights = client.experts("granite", x, layer=3)
+        """
         packed, name = pack_any(x), _name(layer)
 
         def run(info: Info) -> Experts:
@@ -155,7 +204,15 @@ class Client:
         return self._with_one_version(model, name, fingerprint, run)
 
     def neuron(self, model: str, index: int, layer: Layer = None) -> Info:
-        """What one neuron `reads` and `writes` and, in a model exported with --vocab, the `tokens` that it promotes."""
+        """What one neuron `reads` and `writes` and, in a model exported with --vocab, the `tokens` that it promotes.
+
+        Args:
+            model, layer: As for `transform`.
+            index: The neuron's position in the hidden layer.
+
+        Example:
+            direction = client.neuron("gpt2", 17, layer=3)["writes"]
+        """
         return self._with_retries(self._transport.neuron, model, _name(layer), int(index))
 
     def _describe(self, model: str, layer: str | None) -> Info:

@@ -16,9 +16,17 @@ if TYPE_CHECKING:
 class LocalClient(Client):
     """Client's methods, computed in this process. Calls from several threads share batches.
 
-    It takes the sources of `ffnserve serve`, and its flags as keywords, such as `layers="0-3"` or `threads=4`.
-    It has loaded its models when it returns. `close` frees them, and a later call loads them again.
+    The models are loaded when the constructor returns. `close` frees them, and a later call loads them again.
     A pickle holds the sources and the settings. Each process that uses one loads the models once.
+
+    Args:
+        sources: As for `ffnserve serve`: repositories, models, checkpoints or Hub ids.
+        retries: How many more times a call is tried while the queue is full.
+        settings: The flags of `ffnserve serve` as keywords, such as `layers="0-3"` or `threads=4`.
+
+    Example:
+        with LocalClient("openai-community/gpt2", layers="3") as client:
+            y = client.transform("gpt2", x, layer=3)
     """
 
     def __init__(self, *sources: str | os.PathLike[str], retries: int = 3, **settings: Any) -> None:

@@ -12,10 +12,20 @@ if TYPE_CHECKING:
 
 
 def offload(hf_model: Any, client: Client, name: str, layers: Layers = None) -> "Offloaded":
-    """Replaces the model's MLPs, in place, with calls to the served model `name`, and frees their weights.
+    """Replaces a model's MLPs, in place, with calls to a served model, and frees their weights.
 
-    `layers` is a list or a selection such as "0,3-5". Nothing changes unless every served layer matches the model's.
-    A mixture of experts moves whole, with its router, so the model no longer returns router logits.
+    Nothing changes unless every served layer matches the model's. A mixture of experts moves whole, with its router,
+    so the model no longer returns router logits.
+
+    Args:
+        hf_model: A transformers model.
+        client: A Client or a LocalClient.
+        name: The served model's name.
+        layers: A list, or a selection such as "0,3-5". Defaults to all.
+
+    Example:
+        remote = offload(hf_model, Client(), "gpt2")
+        hf_model.generate(**inputs)
     """
     require("offloading", "transformers")
     from .swapping import swap_checked
@@ -25,7 +35,15 @@ def offload(hf_model: Any, client: Client, name: str, layers: Layers = None) -> 
 
 
 def remote_of(hf_model: Any) -> "Offloaded":
-    """What `offload` returns, for a model that is offloaded already, as one from `load_offloaded` is."""
+    """What `offload` returns, for a model that is offloaded already.
+
+    Args:
+        hf_model: A model from `load_offloaded`, or one that was given to `offload`.
+
+    Example:
+        with remote_of(hf_model).edit(3, {17: 0.0}):
+            hf_model(**inputs)
+    """
     require("offloading", "transformers")
     from .offloaded import Offloaded
 
@@ -37,7 +55,13 @@ def load_offloaded(
 ) -> Any:
     """Loads a checkpoint as `offload` would leave it, without ever holding its FFN weights.
 
-    `source` is a Hub id, ID@REVISION or a folder. `options`, such as `dtype`, go to transformers' `from_pretrained`.
+    Args:
+        source: A Hub id, ID@REVISION or a folder.
+        client, name, layers: As for `offload`.
+        options: Keywords for transformers' `from_pretrained`, such as `dtype`.
+
+    Example:
+        hf_model = load_offloaded("openai-community/gpt2", Client(), "gpt2")
     """
     require("offloading", "transformers")
     from .loading import load

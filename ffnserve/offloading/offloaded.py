@@ -17,11 +17,7 @@ from .swapping import chosen_layers
 
 
 class Offloaded:
-    """A model's remote layers.
-
-    Each block applies to the calls that its own thread makes or, with `all_threads`, to those of any thread.
-    `positions` count a row's real tokens from 0, cached ones too. Negative ones count back from its newest token.
-    """
+    """A model's remote layers, whose names are in `layers`. Each method is for a `with` statement."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -41,7 +37,21 @@ class Offloaded:
         add: Neurons = None,
         all_threads: bool = False,
     ) -> Iterator[None]:
-        """Sets `neurons`, then multiplies by `scale`, then adds `add`. An inner block acts after an outer one."""
+        """Changes hidden neurons inside a `with` statement. An inner edit acts after an outer one.
+
+        Args:
+            layer: An offloaded layer's number or name.
+            neurons: Sets neurons, as in {17: 0.0}.
+            positions: The tokens to change. Defaults to all. A row's real tokens count from 0, cached ones too, and
+                negative positions count back from its newest token.
+            scale: Multiplies neurons, after they are set.
+            add: Adds to neurons, after `scale`.
+            all_threads: Applies to any thread's calls, as streaming needs, and not only to this thread's.
+
+        Example:
+            with remote.edit(3, scale={17: 2.0}, positions=[-1]):
+                hf_model(**inputs)
+        """
         edit = Edit(neurons, scale, add, positions)
         with self._mlp(layer).edits.holding(edit, all_threads):
             yield
@@ -56,7 +66,19 @@ class Offloaded:
         neurons: Sequence[int] | None = None,
         all_threads: bool = False,
     ) -> Iterator[Recording]:
-        """Keeps each token's `top_k` activations by size (10 unless given), or those of `neurons`, after any edits."""
+        """Records hidden activations, after any edits, inside a `with` statement.
+
+        Args:
+            layers: A list, or a selection such as "0,3-5". Defaults to every offloaded layer.
+            top_k: How many of each token's activations to keep, by absolute value. Defaults to 10.
+            neurons: The neurons to keep, in place of `top_k`.
+            all_threads: As for `edit`.
+
+        Example:
+            with remote.record(layers=[3], top_k=5) as seen:
+                hf_model(**inputs)
+            indices, values = seen[3]  # [batch, tokens, 5]
+        """
         names = chosen_layers(self.layers, layers)
         recorders = {name: Recorder({"top_k": top_k, "neurons": neurons}) for name in names}
         with ExitStack() as stack:
@@ -80,10 +102,21 @@ class Offloaded:
         hook_point: str | None = None,
         centred: bool | None = None,
     ) -> Iterator[None]:
-        """Like `edit`, for the features of the served sparse autoencoder `coder`, at its hook point.
+        """Changes the features of a served sparse autoencoder, at its hook point, inside a `with` statement.
 
         The model's activations move by what the change does to their reconstruction, so its error is kept.
-        The last three arguments default to this model's client, and to what the coder's description says.
+
+        Args:
+            coder: The served autoencoder's name.
+            features: Sets features, as in {1234: 0.0}.
+            positions, scale, add, all_threads: As for `edit`.
+            client: Where the coder is served. Defaults to this model's client.
+            hook_point: TransformerLens's name for it, or a module's path. Defaults to the coder's description.
+            centred: Whether the coder's inputs had their mean taken out. Defaults to the coder's description.
+
+        Example:
+            with remote.steer("sae", add={1234: 8.0}):
+                hf_model.generate(**inputs)
         """
         edit, client = Edit(features, scale, add, positions), client or next(iter(self._mlps.values())).client
         info = client.describe(coder)
