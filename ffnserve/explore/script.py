@@ -13,7 +13,7 @@ _SCRIPT = """\
 import torch
 from transformers import AutoTokenizer
 
-from .. import LocalClient, load_offloaded, remote_of
+from ffnserve import LocalClient, load_offloaded, remote_of
 
 source = {source!r}
 tokenizer = AutoTokenizer.from_pretrained({tokenizer}, trust_remote_code=False)
