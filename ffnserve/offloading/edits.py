@@ -39,7 +39,7 @@ class Edit:
 
 
 def warn_of_no_use(what: str, all_threads: bool, stacklevel: int) -> None:
-    advice = "wait for it inside the block" if all_threads else "give all_threads=True"
+    advice = "wait for it inside the `with` statement" if all_threads else "give all_threads=True"
     warnings.warn(f"{what} was never used; if the model runs on another thread, {advice}", stacklevel=stacklevel)
 
 

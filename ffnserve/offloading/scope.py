@@ -1,4 +1,4 @@
-"""Which `with` blocks apply to the call that this thread is making."""
+"""Which `with` statements apply to the call that this thread is making."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,18 +8,18 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 _numbers = itertools.count()
-# This has the numbers of the blocks that this thread or task is inside.
+# The numbers of the `with` statements that this thread or task is inside.
 _ENTERED: ContextVar[frozenset[int]] = ContextVar("entered", default=frozenset())
 
 
 class Scope(Generic[T]):
-    """Threads that share a model do not see each other's blocks, unless a block is for all threads."""
+    """Threads that share a model do not see each other's `with` statements, unless one is for all threads."""
 
     def __init__(self) -> None:
         self._open: dict[int, tuple[T, bool]] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), ()  # A copy of a model is in no block, since no block's end would reach it.
+        return type(self), ()  # A copy of a model is in no `with` statement, since no exit would reach it.
 
     def active(self) -> list[T]:
         """The outermost comes first."""
