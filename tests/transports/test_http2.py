@@ -86,7 +86,7 @@ def test_many_open_calls_cost_their_own_connections_and_nobody_elses(server, mon
 
 @pytest.mark.parametrize("method", METHODS[:-1])
 def test_a_message_that_stalls_ends_its_call_and_not_its_connection(server, monkeypatch, method):
-    monkeypatch.setattr(f"{GRPC}.call.STALL_SECONDS", 0)
+    monkeypatch.setattr(f"{GRPC}.rpc.STALL_SECONDS", 0)
     with RawGrpc(server.grpc) as client:
         client.send(stream := client.open(method), message(2)[:-1])
         assert client.trailers(stream)["grpc-status"] == "4"
