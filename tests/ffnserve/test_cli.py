@@ -9,6 +9,7 @@ import pytest
 
 from ffnserve.cli import main as cli
 from tests.models.lora import adapted, save_merged
+from tests.quick import command_in_process
 from tests.support import MINILM, ROOT, command, rows, served
 
 
@@ -24,7 +25,8 @@ def test_a_hub_id_is_exported_once_by_a_child_and_served_by_its_last_name():
 
 
 def test_export_reports_progress_size_and_error(tmp_path):
-    done = command("export", MINILM, "--layers", "0", "--out", tmp_path / "m")
+    with pytest.warns(UserWarning, match="2_Normalize"):
+        done = command_in_process("export", MINILM, "--layers", "0", "--out", tmp_path / "m")
     assert "1/1" in done.stderr
     assert "4.7 MB" in done.stdout
     assert "relative error" in done.stdout
@@ -67,12 +69,14 @@ def test_the_port_variable_of_a_kubernetes_service_is_ignored(monkeypatch):
         ("sevre", "invalid choice"),
     ],
 )
-def test_a_mistake_gets_one_clear_line(tmp_path, repository, arguments, phrase):
+def test_a_mistake_gets_one_clear_line(tmp_path, monkeypatch, repository, arguments, phrase):
+    monkeypatch.chdir(tmp_path)
+    run = command if "--port 0" in arguments or "{busy}" in arguments else command_in_process  # A server takes signals.
     (tmp_path / "empty").mkdir()
     (tmp_path / "mamba").mkdir()
     (tmp_path / "mamba/config.json").write_text(json.dumps({"model_type": "mamba"}))
     with socket.create_server(("127.0.0.1", 0)) as busy:
-        done = command(*arguments.format(busy=busy.getsockname()[1], repository=repository).split(), cwd=tmp_path)
+        done = run(*arguments.format(busy=busy.getsockname()[1], repository=repository).split())
     assert done.returncode in (1, 2)
     assert phrase in done.stderr.splitlines()[-1]
     assert "Traceback" not in done.stderr

@@ -17,7 +17,8 @@ from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models.readers.checkpoint import Checkpoint
 from ffnserve_models.readers.sources.files import Files
 from tests.judges import observe, sample_inputs, small_config, small_model
-from tests.support import DISTILGPT2, GRANITE, MINILM, SMOL, TEXT, command, hosted, randomised, row_error
+from tests.quick import command_in_process
+from tests.support import DISTILGPT2, GRANITE, MINILM, SMOL, TEXT, hosted, randomised, row_error
 
 MLP = r"\.(mlp|block_sparse_moe)\."
 
@@ -162,6 +163,6 @@ def test_capture_gives_what_the_layer_receives(source):
 
 
 def test_the_capture_command_prints_its_tokens(tmp_path):
-    done = command("capture", DISTILGPT2, "Michael Jordan", "--layer", 2, "--out", tmp_path / "x.npy")
+    done = command_in_process("capture", DISTILGPT2, "Michael Jordan", "--layer", 2, "--out", tmp_path / "x.npy")
     assert done.stdout == "0\t'Michael'\n1\t' Jordan'\n"
     assert np.load(tmp_path / "x.npy").shape == (2, 768)

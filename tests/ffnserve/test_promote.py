@@ -13,6 +13,7 @@ from ffnserve_ir.errors import LoadError
 from ffnserve_ir.folder.manifest import read_manifest
 from ffnserve_server.core.model import Model
 from ffnserve_server.runtime import lifecycle
+from tests import quick
 from tests.support import command, computed, free_port, hosted, row_error, rows, served
 
 X = rows(3, 8)
@@ -48,7 +49,7 @@ def test_a_real_folder_is_replaced_and_kept_and_rolled_back_to_with_no_failed_re
         while not done.is_set():
             server.transform("m", X)
 
-    with served(folder, "--watch", "--workers", 2) as server:
+    with served(folder, "--watch", "--workers", 2, command=quick.SERVE) as server:
         client = pool.submit(load)
         try:
             for version, module, earlier in [("v2", "own", kept), (kept, "block", "v2")]:

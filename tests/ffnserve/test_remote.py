@@ -9,16 +9,17 @@ import threading
 import peft
 import pytest
 import torch
-import transformers
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from ffnserve import Client, InvalidRequestError, ModelChangedError, load_offloaded, offload, remote_of
+from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
+from ffnserve_models import FeedForward
 from ffnserve_models.readers.choice import reader_for
 from ffnserve_models.readers.sources.files import Files
 from tests.judges import small_config
-from tests.support import DISTILGPT2, ROOT, free_port, hosted, randomised, row_error, until
+from tests.support import ROOT, free_port, hosted, randomised, row_error, until
 
 IDS = torch.tensor([[0, 0, 5, 6, 7], [3, 4, 5, 6, 8]])
 INPUTS = {"input_ids": IDS, "attention_mask": (IDS > 0).long()}
@@ -225,14 +226,13 @@ def test_an_offloaded_model_cannot_be_saved_over_its_checkpoint_but_its_adapter_
     assert all((tmp_path / name / "adapter_model.safetensors").exists() for name in ("peft", "own"))
 
 
-def test_all_of_a_real_layers_neurons_can_be_edited_and_more_are_told_the_way(exported):
-    model = transformers.AutoModel.from_pretrained(DISTILGPT2)
-    mlp, values = model.h[3].mlp, torch.randn(3072, dtype=torch.float64)
-    with hosted(exported(DISTILGPT2)) as server, Client(server.url) as client:
-        x, every = torch.ones(1, 768), dict(enumerate(values.tolist()))
-        assert row_error(client.transform("real", x, 3, "mlp", edit=every), mlp.c_proj(values.float()[None])) < 1e-5
+def test_as_many_neurons_as_gpt2_has_can_be_edited_and_more_are_told_the_way(tmp_path):
+    mlp, values = FeedForward(8, 3072), torch.randn(3072, dtype=torch.float64)
+    with hosted(export(mlp, tmp_path / "wide")) as server, Client(server.url) as client:
+        x, every = torch.ones(1, 8), dict(enumerate(values.tolist()))
+        assert row_error(client.transform("wide", x, 0, "mlp", edit=every), mlp.down_proj(values.float()[None])) < 1e-5
         with pytest.raises(InvalidRequestError, match=r'65535.*part="down"'):
-            client.transform("real", x, 3, "mlp", edit=every, add=every)
+            client.transform("wide", x, 0, "mlp", edit=every, add=every)
 
 
 def test_generation_waits_for_a_server_that_restarts(folder, pool, monkeypatch):

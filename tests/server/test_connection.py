@@ -228,27 +228,30 @@ def test_peers_that_stall_are_dropped_and_their_bytes_freed(repository, monkeypa
         until(lambda: not server.worker.http.connections and server.service.ledger.held == 0)
 
 
-@pytest.mark.parametrize("tls", [False, True])
-def test_a_slow_but_steady_reader_gets_its_whole_reply(repository, modules, monkeypatch, tmp_path, tls):
+def test_a_slow_but_steady_reader_gets_its_whole_reply(repository, modules, monkeypatch, tmp_path, pool):
     """It takes far less than the system's send queue in the time allowed for a stall, and outlasts the timeout."""
     monkeypatch.setattr(connection_module, "STALL_SECONDS", 1.5)
     authority, context, x = trustme.CA(), ssl.create_default_context(), rows(250_000, 8)
     authority.configure_trust(context)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
-    with hosted(repository / "block", timeout=2, ssl_certfile=tmp_path / "both.pem" if tls else None) as server:
-        connection = socket.socket()
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 14)
-        connection.connect(("127.0.0.1", server.port))
-        with context.wrap_socket(connection, server_hostname="127.0.0.1") if tls else connection as connection:
-            connection.sendall(request(x.tobytes(), {"Connection": "close"}))
-            select.select([connection], [], [], 60)
-            pieces = []
-            for _ in range(30):
-                pieces.append(connection.recv(1 << 14))
-                time.sleep(0.1)
-            pieces += iter(lambda: connection.recv(1 << 20), b"")
-    body = b"".join(pieces).partition(b"\r\n\r\n")[2]
-    assert row_error(as_rows(body), computed(modules["block"], x)) < 1e-5
+
+    def read_slowly(tls):
+        with hosted(repository / "block", timeout=2, ssl_certfile=tmp_path / "both.pem" if tls else None) as server:
+            connection = socket.socket()
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 14)
+            connection.connect(("127.0.0.1", server.port))
+            with context.wrap_socket(connection, server_hostname="127.0.0.1") if tls else connection as connection:
+                connection.sendall(request(x.tobytes(), {"Connection": "close"}))
+                select.select([connection], [], [], 60)
+                pieces = []
+                for _ in range(30):
+                    pieces.append(connection.recv(1 << 14))
+                    time.sleep(0.1)
+                pieces += iter(lambda: connection.recv(1 << 20), b"")
+        body = b"".join(pieces).partition(b"\r\n\r\n")[2]
+        assert row_error(as_rows(body), computed(modules["block"], x)) < 1e-5
+
+    list(pool.map(read_slowly, [False, True]))
 
 
 @pytest.mark.parametrize("tls", [False, True])

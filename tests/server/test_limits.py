@@ -109,12 +109,12 @@ def test_memory_levels_off_over_2000_random_shapes(repository):
     assert sizes[-1] - sizes[0] < 5_000_000
 
 
-@pytest.mark.parametrize("shape", [(10**9, 0, 8), (2**39, 0, 8)])
-def test_empty_sequences_count_toward_the_reply_limit(repository, shape):
+def test_empty_sequences_count_toward_the_reply_limit(repository):
     with served(repository / "block") as server:
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (1 << 30, 1 << 30))
-        empty = npy(np.zeros(shape, "float32"))
-        server.post("/v1/models/block/layers/0/neurons", empty, NPY).refused(413, "too_large", "--max-reply-bytes")
+        for count in (10**9, 2**39):
+            empty = npy(np.zeros((count, 0, 8), "float32"))
+            server.post("/v1/models/block/layers/0/neurons", empty, NPY).refused(413, "too_large", "--max-reply-bytes")
         few = server.post("/v1/models/block/layers/0/neurons", npy(np.zeros((70_000, 0, 8), "float32")), NPY)
         assert few.json() == {"indices": [[]] * 70_000, "values": [[]] * 70_000}
 

@@ -10,11 +10,15 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from ffnserve import sources
 from ffnserve_ir.errors import LoadError
 from ffnserve_ir.folder.manifest import read_manifest
+from ffnserve_server.core import load_failure
 from ffnserve_server.core.model import Model
 from ffnserve_server.runtime import lifecycle
-from tests.support import MINILM, RAW, computed, hosted, row_error, rows, served, until, workers
+from tests import quick
+from tests.judges import small_model
+from tests.support import RAW, computed, hosted, row_error, rows, served, until, workers
 
 X = rows(3, 8)
 
@@ -92,7 +96,7 @@ def replace_a_worker(server, outcome):
 
 @pytest.mark.parametrize(("target", "flags"), [("own", []), ("typo", ["--watch"])])
 def test_a_replacement_serves_what_its_sibling_serves(folder, modules, target, flags):
-    with served(folder, "--workers", 2, *flags) as server:
+    with served(folder, "--workers", 2, *flags, command=quick.SERVE) as server:
         relink(folder, target)
         shutil.copytree(folder / "own", folder / "late")
         (folder / "block").rename(folder / "renamed")
@@ -106,7 +110,7 @@ def test_a_replacement_serves_what_its_sibling_serves(folder, modules, target, f
 
 
 def test_a_replacement_that_cannot_serve_the_same_serves_nothing_until_it_is_alone(folder, modules):
-    with served(folder / "m", "--workers", 2) as server:
+    with served(folder / "m", "--workers", 2, command=quick.SERVE) as server:
         relink(folder, "own")
         shutil.rmtree(folder / "block")
         sibling = replace_a_worker(server, 'model "m"')
@@ -153,6 +157,7 @@ def fail_at_first(monkeypatch, error, times):
     [*((error, "", True) for error in SHORTAGES), (MemoryError(), "", False), (MemoryError(), "m", False)],
 )
 def test_a_load_that_lacked_something_is_tried_again(folder, modules, monkeypatch, error, source, watch):
+    monkeypatch.setattr(load_failure, "FIRST_PAUSE_SECONDS", 0.05)
     fail_at_first(monkeypatch, error, 1)
     with hosted(folder / source, watch=watch) as server:
         until(lambda: not failures(server), 10)
@@ -178,7 +183,7 @@ def test_a_retry_without_watch_takes_no_new_version(folder, modules, monkeypatch
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 def test_an_update_that_comes_while_descriptors_are_short_is_served_afterwards(folder, modules):
-    with served(folder / "m", "--watch") as server:
+    with served(folder / "m", "--watch", command=quick.SERVE) as server:
         process = psutil.Process(server.process.pid)
         soft, hard = process.rlimit(resource.RLIMIT_NOFILE)
         process.rlimit(resource.RLIMIT_NOFILE, (3, hard))
@@ -201,8 +206,11 @@ def test_each_model_serves_the_chosen_layers_that_it_has(repository):
         server.post("/v1/models/block/transform", bytes(32), RAW).refused(404, "unknown_model", "--layers")
 
 
-def test_each_checkpoint_serves_the_chosen_layers_that_it_has(repository):
-    with served(MINILM, repository / "block", "--layers", "0,6-14") as server:
+def test_each_checkpoint_serves_the_chosen_layers_that_it_has(repository, tmp_path, monkeypatch):
+    small_model("bert").save_pretrained(tmp_path)
+    monkeypatch.setattr(sources, "_in_child", sources._export)
+    given = [str(tmp_path), str(repository / "block")]
+    with hosted(sources=given, resolve=sources.resolve, layers="0,6-14") as server:
         assert list(layers_of(server).values()) == [["0"], ["0"]]
 
 

@@ -2,7 +2,10 @@ import re
 
 import pytest
 
+from ffnserve_export.exporter import export_checkpoint
+from ffnserve_models.readers.sources.files import Files
 from ffnserve_server.protocols.status import STATUSES
+from tests.judges import small_model
 from tests.support import NPY, RAW, ROOT, hosted, npy, rows
 
 
@@ -90,10 +93,12 @@ def test_the_examples_in_openapi_run(with_a_mixture):
             assert reply.status == 200, (path, reply.body)
 
 
-def test_several_layers_need_one_to_be_named(exported):
-    with hosted(exported("distilbert/distilgpt2"), layers="1,3-4") as server:
-        server.post("/v1/models/real/transform", b"", RAW).refused(422, "layer_required", "1,3-4")
-        server.post("/v1/models/real/layers/2/transform", b"", RAW).refused(404, "unknown_layer", "1,3-4")
+def test_several_layers_need_one_to_be_named(tmp_path):
+    small_model("gpt2", num_hidden_layers=5).save_pretrained(tmp_path / "source")
+    export_checkpoint(Files(str(tmp_path / "source")), tmp_path / "m")
+    with hosted(tmp_path / "m", layers="1,3-4") as server:
+        server.post("/v1/models/m/transform", b"", RAW).refused(422, "layer_required", "1,3-4")
+        server.post("/v1/models/m/layers/2/transform", b"", RAW).refused(404, "unknown_layer", "1,3-4")
 
 
 def test_every_error_code_is_documented():

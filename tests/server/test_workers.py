@@ -2,6 +2,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 from ffnserve_server.core.settings import Settings
+from tests import quick
 from tests.support import command, computed, is_live_worker, row_error, rows, served, until, workers
 
 
@@ -16,7 +17,7 @@ def test_each_worker_answers_and_a_dead_one_is_replaced(repository, modules):
         x = rows(1 + seed, 8, seed=seed)
         assert row_error(server.transform("block", x), computed(modules["block"], x)) < 1e-5
 
-    with served(repository / "block", "--workers", 2) as server, ThreadPoolExecutor(8) as pool:
+    with served(repository / "block", "--workers", 2, command=quick.SERVE) as server, ThreadPoolExecutor(8) as pool:
         list(pool.map(check, range(100)))
         first, second = workers(server)
         first.kill()

@@ -194,7 +194,9 @@ assert not psutil.Process().net_connections() and "torch" not in sys.modules
     run_python(script, repository)
 
 
-def test_ctrl_c_ends_the_call_and_no_more_of_it_runs(repository, monkeypatch, pool):
+def test_ctrl_c_ends_the_call_and_no_more_of_it_runs(repository, monkeypatch, pool, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with LocalClient(repository / "block", device="cpu", max_batch_tokens=16) as client:
         hold, service = Hold(monkeypatch), client._transport.open().service
         main = threading.main_thread().ident

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from ffnserve import Client, InvalidRequestError, UnavailableError
+from tests import quick
 from tests.support import (
     RAW,
     ROOT,
@@ -234,7 +235,7 @@ def test_the_socket_outlives_a_worker_replaces_a_stale_file_and_goes_with_the_se
     with socket.socket(socket.AF_UNIX) as killed_server:
         killed_server.bind(str(path))
     client, x = Client(f"unix://{path}"), rows(5000, 8)
-    with served(repository / "block", "--uds", path, "--workers", 2, "--device", "cpu") as server:
+    with served(repository / "block", "--uds", path, "--workers", 2, "--device", "cpu", command=quick.SERVE) as server:
         assert "choose another --uds" in command("serve", repository, "--port", 0, "--uds", path).stderr
         for worker in workers(server):
             client.transform("block", x)

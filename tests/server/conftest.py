@@ -1,0 +1,3 @@
+from tests.quick import shorten_polls
+
+shorten_polls()
