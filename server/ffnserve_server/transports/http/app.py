@@ -15,52 +15,34 @@ from ...errors import RequestError
 from ...protocols import native, open_inference
 from ...protocols.descriptions import Error, ModelInfo, ModelList, Neuron
 from ...protocols.messages import header_pairs
-from ...protocols.options import ExpertOptions, NeuronOptions, Options
+from ...protocols.options import CommonOptions, ExpertOptions, NeuronOptions, Options
 from ...protocols.status import error_reply
 from . import monitoring, neurons, pages, v2_metadata
 from .asgi import as_responder
 from .dependencies import NO_OPTIONS, Current
-from .gateway import Gateway, InferenceRoute
+from .gateway import CallMaker, Gateway, InferenceRoute
 from .openapi import CHOICES, FIRING, TENSOR, V2, V2_REPLY, document, operation, v1_example, v2_example
 
 _V2_OPERATION = operation("Infer by the Open Inference Protocol", None, V2, V2_REPLY)
+_NATIVE: dict[str, tuple[CallMaker, type[CommonOptions], dict[str, Any]]] = {
+    "transform": (native.transform, Options, TENSOR),
+    "neurons": (native.neurons, NeuronOptions, FIRING),
+    "experts": (native.experts, ExpertOptions, CHOICES),
+}
+
+
+def _native(path: str, summary: str) -> InferenceRoute:
+    call, options, reply = _NATIVE[path.rpartition("/")[2]]
+    return InferenceRoute("/v1/models/{model}" + path, call, operation(summary, options, TENSOR, reply), v1_example)
+
+
 INFERENCE_ROUTES = [
-    InferenceRoute(
-        "/v1/models/{model}/layers/{layer}/transform",
-        native.transform,
-        operation("Run one layer", Options, TENSOR, TENSOR),
-        v1_example,
-    ),
-    InferenceRoute(
-        "/v1/models/{model}/transform",
-        native.transform,
-        operation("Run a model's only layer, or a whole gMLP stack", Options, TENSOR, TENSOR),
-        v1_example,
-    ),
-    InferenceRoute(
-        "/v1/models/{model}/layers/{layer}/neurons",
-        native.neurons,
-        operation("Each token's largest or chosen hidden activations", NeuronOptions, TENSOR, FIRING),
-        v1_example,
-    ),
-    InferenceRoute(
-        "/v1/models/{model}/layers/{layer}/experts",
-        native.experts,
-        operation("Each token's chosen experts in a mixture, heaviest first", ExpertOptions, TENSOR, CHOICES),
-        v1_example,
-    ),
-    InferenceRoute(
-        "/v1/models/{model}/neurons",
-        native.neurons,
-        operation("The hidden activations of a model's only layer", NeuronOptions, TENSOR, FIRING),
-        v1_example,
-    ),
-    InferenceRoute(
-        "/v1/models/{model}/experts",
-        native.experts,
-        operation("The chosen experts of a model's only layer", ExpertOptions, TENSOR, CHOICES),
-        v1_example,
-    ),
+    _native("/layers/{layer}/transform", "Run one layer"),
+    _native("/transform", "Run a model's only layer, or a whole gMLP stack"),
+    _native("/layers/{layer}/neurons", "Each token's largest or chosen hidden activations"),
+    _native("/layers/{layer}/experts", "Each token's chosen experts in a mixture, heaviest first"),
+    _native("/neurons", "The hidden activations of a model's only layer"),
+    _native("/experts", "The chosen experts of a model's only layer"),
     InferenceRoute("/v2/models/{model}/infer", open_inference.infer, _V2_OPERATION, v2_example),
     InferenceRoute("/v2/models/{model}/versions/{version}/infer", open_inference.infer, _V2_OPERATION, v2_example),
     InferenceRoute("/v2/models/{model}/layers/{layer}/infer", open_inference.infer_layer, _V2_OPERATION, v2_example),
