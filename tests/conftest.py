@@ -16,10 +16,12 @@ from ffnserve_ir.folder.manifest import MANIFEST
 from ffnserve_models.readers.sources.files import Files
 from ffnserve_server.core.settings import Settings
 from tests.blocks import small_blocks
+from tests.quick import shorten_polls
 from tests.support import Hold, hosted, rows, until
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+shorten_polls()
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ class CheckpointSource:
         self._files, self._adapter, self._input_scale, self.name = files, adapter, input_scale, files.name
 
     def revision(self) -> object:
-        """It changes whenever the source does."""
+        """A value that changes whenever the source does."""
         with explained(self._files.label):
             return revision_of(self._files)
 

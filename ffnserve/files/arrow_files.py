@@ -139,7 +139,7 @@ class ParquetFile:
 
 
 def _map_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
-    """It visits them in the order of Parquet's own columns."""
+    """Visits them in the order of Parquet's own columns."""
     plain = storage_type(kind)
     if not plain.num_fields:
         return change(kind)

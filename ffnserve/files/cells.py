@@ -47,7 +47,7 @@ def as_array(cell: Any) -> Array:
 
 
 def from_text(text: str) -> Array:
-    """It may be written as by JSON, pgvector, a Postgres array, Python, NumPy or PyTorch, or have no brackets."""
+    """Takes a vector as JSON, pgvector, Postgres, Python, NumPy or PyTorch writes it, or with no brackets."""
     text = text.strip()
     if wrapped := _WRAPPER.fullmatch(text):
         text = wrapped[1]

@@ -63,7 +63,9 @@ class _File:
         try:
             return self.number(cell := row[column])
         except ValueError:
-            advice = "; write it with no thousands separator, and with one kind of decimal mark" * is_number(cell)
+            advice = (
+                "; write it with no thousands separator, and with one kind of decimal mark" if is_number(cell) else ""
+            )
             found = f"has {cell[:40]!r}" if cell.strip() else "is empty"
             raise ValueError(f"{row_name} {found} in column {column!r}, which needs a number{advice}") from None
 

@@ -68,7 +68,7 @@ class Journal:
 
 @contextmanager
 def open_journal(out: Path, identity: Identity, resume: bool) -> Iterator[Journal]:
-    """It is removed when the job ends well, or fails in a way that running it again could not mend."""
+    """Removed when the job ends well, or fails in a way that running it again could not mend."""
     path = out.with_name(f".{out.name}.resume")
     with _locked(path) as file:
         earlier = _read_identity(file) if resume else None

@@ -15,7 +15,7 @@ from .records_to_arrow import Column
 
 class ParquetWriter:
     def __init__(self, file: BinaryIO, source: Source, place: Place, width: int) -> None:
-        """It raises here, before anything has been computed, if a column of records cannot be kept."""
+        """Raises here, before anything has been computed, if a column of records cannot be kept."""
         self._file, self._place, self._is_typed = file, place, source.is_typed
         self._columns = Column()
         self._writer: Any = None

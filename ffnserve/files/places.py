@@ -20,7 +20,7 @@ Example = dict[str, Any]
 
 @dataclass(frozen=True)
 class Place:
-    """It has either a `path` or `dimensions`."""
+    """Has either a `path` or `dimensions`."""
 
     path: tuple[str, ...] = ()  # These keys lead to the cell. A list of objects on the way gives a cell for each.
     dimensions: tuple[str, ...] = ()  # Each of these columns has one number of the vector.

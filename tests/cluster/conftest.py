@@ -1,9 +1,6 @@
 import pytest
 
-from tests.quick import shorten_polls
 from tests.support import SMOL
-
-shorten_polls()
 
 
 @pytest.fixture(scope="session")

@@ -7,10 +7,7 @@ import pytest
 from ffnserve.explore.web import web_server
 from tests.explore.checkpoints import explored, save_small
 from tests.explore.hooks import Plain
-from tests.quick import shorten_polls
 from tests.support import DISTILGPT2, Address
-
-shorten_polls()
 
 
 @pytest.fixture(scope="session")

@@ -47,8 +47,10 @@ def test_format_1_runs_on_onnxruntime(client):
 
 
 @pytest.mark.parametrize("engine", ["auto", "onnxruntime"])
-def test_format_2_gives_what_pytorch_gave(engine):
-    with hosted(FORMAT_2, engine=engine) as server, np.load(FORMAT_2 / "answers.npz") as answers:
+@pytest.mark.parametrize("number", range(2, FORMAT_VERSION + 1))
+def test_each_later_format_gives_what_pytorch_gave(number, engine):
+    folder = FORMAT_1.with_name(f"format_{number}")
+    with hosted(folder, engine=engine) as server, np.load(folder / "answers.npz") as answers:
         models = server.get("/v1/models").json()["models"]
         assert {"x", *(model["name"] for model in models)} == set(answers)
         for model in models:

@@ -14,7 +14,7 @@ from ffnserve_ir.folder.manifest import read_manifest
 from ffnserve_server.core.model import Model
 from ffnserve_server.runtime import lifecycle
 from tests import quick
-from tests.support import command, computed, free_port, hosted, row_error, rows, served
+from tests.support import command, computed, editing_manifest, free_port, hosted, row_error, rows, served
 
 X = rows(3, 8)
 
@@ -95,8 +95,8 @@ def test_a_new_name_a_broken_alias_and_the_version_itself_can_be_promoted_to(fol
 def test_what_is_refused_changes_nothing(folder, promote):
     damaged = shutil.copytree(folder / "v2", folder / "damaged")
     next(damaged.glob("*.safetensors")).write_bytes(b"cut short")
-    wrong = shutil.copytree(folder / "m", folder / "wrong") / "manifest.json"
-    wrong.write_text(wrong.read_text().replace('"silu"', '"relu"'))
+    with editing_manifest(shutil.copytree(folder / "m", folder / "wrong")) as manifest:
+        manifest.update(json.loads(json.dumps(manifest).replace('"silu"', '"relu"')))
     (folder / "notes").mkdir()
     before = contents(folder)
     with hosted(folder / "m") as unwatched, hosted(folder / "m", watch=True, api_key="key") as locked:
@@ -132,10 +132,9 @@ def test_a_version_that_the_server_cannot_load_is_taken_back(folder, promote, mo
 
 def with_layers(folder, name, layers):
     """An export of some layers of one checkpoint. All such have the same fingerprint."""
-    path = shutil.copytree(folder / "m", folder / name) / "manifest.json"
-    fields = json.loads(path.read_text())
-    path.write_text(json.dumps(fields | {"layers": [fields["layers"][0] | {"name": layer} for layer in layers]}))
-    return path.parent
+    with editing_manifest(shutil.copytree(folder / "m", folder / name)) as manifest:
+        manifest["layers"] = [manifest["layers"][0] | {"name": layer} for layer in layers]
+    return folder / name
 
 
 @pytest.mark.parametrize(("before", "after"), [("0", "01"), ("01", "0"), ("01", "12")])

@@ -19,7 +19,7 @@ from ffnserve_models import FeedForward
 from ffnserve_models.readers.choice import reader_for
 from ffnserve_models.readers.sources.files import Files
 from tests.judges import small_config
-from tests.support import ROOT, free_port, hosted, randomised, row_error, until
+from tests.support import ROOT, editing_manifest, free_port, hosted, randomised, row_error, until
 
 IDS = torch.tensor([[0, 0, 5, 6, 7], [3, 4, 5, 6, 8]])
 INPUTS = {"input_ids": IDS, "attention_mask": (IDS > 0).long()}
@@ -200,8 +200,8 @@ def test_a_rank_one_edit_is_never_lost_in_rounding(folder, client, served, dtype
 
 
 def test_a_folder_with_no_digests_says_how_small_a_change_it_could_miss(folder, tmp_path):
-    manifest = shutil.copytree(folder / "models/llama", tmp_path / "old") / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"weight_digests": {}}))
+    with editing_manifest(shutil.copytree(folder / "models/llama", tmp_path / "old")) as manifest:
+        manifest["weight_digests"] = {}
     with hosted(tmp_path / "old") as server, Client(server.url) as client:
         offload(load(folder), client, "old")
         with pytest.warns(UserWarning, match="lost unseen"):

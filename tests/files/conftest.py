@@ -4,10 +4,7 @@ from ffnserve import Client
 from ffnserve.files import chunks
 from ffnserve.files.job import Job, transform_file
 from tests.files.samples import X
-from tests.quick import shorten_polls
 from tests.support import computed
-
-shorten_polls()
 
 
 @pytest.fixture(autouse=True)

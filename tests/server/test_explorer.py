@@ -14,12 +14,11 @@ import torch
 from playwright.sync_api import expect, sync_playwright
 
 from ffnserve_export.examples import facts
-from ffnserve_export.exporter import export_plans
-from ffnserve_export.frontends.modules import plans_for
+from ffnserve_export.exporter import export_module
 from ffnserve_ir.folder.files import content_name
 from ffnserve_models import Block, FeedForward
 from ffnserve_server.runtime import lifecycle
-from tests.support import hosted, npy, rows, until
+from tests.support import editing_manifest, hosted, npy, rows, until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")
@@ -53,23 +52,25 @@ def wide_block(sign):
 def copy_with_markup(model, odd):
     """The copy's name, and the token that its neuron promotes, would be an element if they were read as HTML."""
     shutil.copytree(model, odd)
-    manifest = json.loads((odd / "manifest.json").read_text())
     (odd / "tokens.json").write_text(json.dumps([MARKUP]))
     np.save(odd / "best.npy", np.array([[(0, 1)]], [("id", "i4"), ("score", "f4")]))
     names = [path.rename(odd / content_name(path)).name for path in (odd / "tokens.json", odd / "best.npy")]
-    manifest["vocabulary"], manifest["layers"][0]["promotes"] = names
-    (odd / "manifest.json").write_text(json.dumps(manifest))
+    with editing_manifest(odd) as manifest:
+        manifest["vocabulary"], manifest["layers"][0]["promotes"] = names
 
 
 @pytest.fixture(scope="module")
 def models(repository, tmp_path_factory):
-    """The gMLP is a stored one, since tracing the example's takes seconds."""
     folder = tmp_path_factory.mktemp("models")
     shutil.copytree(repository / "amlp", folder / "gmlp")
     directions = ["michael", "jordan", "phelps", "basketball"]
-    export_plans(lambda: plans_for(facts().eval()), folder / "facts", "a test", directions=directions)
+    export_module(facts().eval(), folder / "facts", "a test", directions=directions)
     copy_with_markup(folder / "facts", folder / MARKUP)
-    export_plans(lambda: [*plans_for(wide_block(1)), *plans_for(wide_block(-1))], folder / "wide", "a test")
+    second = export_module(wide_block(-1), spare := tmp_path_factory.mktemp("second"), "a test").model_dump(mode="json")
+    export_module(wide_block(1), folder / "wide", "a test")
+    shutil.copytree(spare, folder / "wide", ignore=lambda *_: ["manifest.json"], dirs_exist_ok=True)
+    with editing_manifest(folder / "wide") as manifest:
+        manifest.update(layers=[*manifest["layers"], second["layers"][0] | {"name": "1"}], source_layers=2)
     return folder
 
 

@@ -1,4 +1,3 @@
-import json
 import shutil
 import signal
 import threading
@@ -12,7 +11,7 @@ from ffnserve_ir.folder.manifest import read_manifest
 from ffnserve_server.core import dispatcher
 from ffnserve_server.engine.cpu import Cpu
 from ffnserve_server.runtime import lifecycle
-from tests.support import RAW, computed, every_form, hosted, queued, row_error, rows, served, until
+from tests.support import RAW, computed, editing_manifest, every_form, hosted, queued, row_error, rows, served, until
 
 PATH = "/v1/models/m/transform"
 
@@ -108,19 +107,20 @@ def test_a_model_is_added_even_if_its_manifest_comes_first_and_is_removed(watche
 
 def test_no_name_in_a_manifest_or_a_graph_reaches_outside_its_folder(tmp_path, repository, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    stage = read_manifest(repository / "narrow").layers[0].stages["up"]
+    layer = read_manifest(repository / "own").layers[0]
+    stage = layer.graph.nodes[0].op
     shutil.copytree(repository, tmp_path, dirs_exist_ok=True)
     for name in ("by-manifest", "by-graph"):
-        folder = shutil.copytree(repository / "narrow", tmp_path / name)
-        graph = onnx.load(folder / stage.graph, load_external_data=False)
-        for tensor in graph.graph.initializer:
-            tensor.external_data[0].value = f"narrow/{stage.weights}"
+        folder = shutil.copytree(repository / "own", tmp_path / name)
+        graph = onnx.load(folder / stage.file, load_external_data=False)
+        for tensor in filter(lambda tensor: tensor.external_data, graph.graph.initializer):
+            tensor.external_data[0].value = f"own/{layer.weights[0]}"
         (folder / "new.onnx").write_bytes(graph.SerializeToString())
         new = (folder / "new.onnx").rename(folder / content_name(folder / "new.onnx")).name
-        fields = json.loads((folder / "manifest.json").read_text())
-        fields["layers"][0]["stages"]["up"] = {"graph": new if name == "by-graph" else f"../narrow/{stage.graph}"}
-        del fields["layers"][0]["formula"]
-        (folder / "manifest.json").write_text(json.dumps(fields))
+        with editing_manifest(folder) as manifest:
+            (node,) = manifest["layers"][0]["graph"]["nodes"]
+            node["file"] = new if name == "by-graph" else f"../own/{stage.file}"
+            node.pop("cpu_file", None)
     with hosted(tmp_path) as server:
         assert {model["name"] for model in server.get("/v1/models").json()["failed"]} == {"by-manifest", "by-graph"}
 

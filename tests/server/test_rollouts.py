@@ -1,7 +1,6 @@
 """What a server does when its repository changes, or holds something odd."""
 
 import errno
-import json
 import os
 import resource
 import shutil
@@ -18,7 +17,7 @@ from ffnserve_server.core.model import Model
 from ffnserve_server.runtime import lifecycle
 from tests import quick
 from tests.judges import small_model
-from tests.support import RAW, computed, hosted, row_error, rows, served, until, workers
+from tests.support import RAW, computed, editing_manifest, hosted, row_error, rows, served, until, workers
 
 X = rows(3, 8)
 
@@ -215,8 +214,8 @@ def test_each_checkpoint_serves_the_chosen_layers_that_it_has(repository, tmp_pa
 
 
 def with_manifest(folder, name, change):
-    path = shutil.copytree(folder / "block", folder / name) / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with editing_manifest(shutil.copytree(folder / "block", folder / name)) as manifest:
+        manifest.update(change)
 
 
 def test_odd_entries_break_no_other_model_and_no_listing(folder, modules):

@@ -163,7 +163,7 @@ class _Pieces:
         return x if values is None else self.converter.apply(function, x, self.vector(name, values))
 
     def mlp(self, mlp: nn.Module, x: str, gain: Tensor | float) -> tuple[str, list[Hidden]]:
-        """It gives the hidden layer too."""
+        """Its result, and its hidden layer."""
         if isinstance(mlp, MixtureOfExperts):
             return self._mixture(mlp, x)
         if not (isinstance(mlp, FeedForward) and is_plain(mlp, FeedForward, SparseMLP)):

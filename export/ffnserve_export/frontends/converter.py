@@ -72,7 +72,7 @@ class Converter(GraphBuilder):
         return self.add(Linear(name, len(matrix), self.precision(rounds)), x)
 
     def spatial(self, name: str, x: str, weight: Tensor, bias: Tensor | None) -> str:
-        """It is small, so an integer precision leaves it as it is."""
+        """An integer precision leaves this small matrix as it is."""
         rounds = self.options.precision.is_half
         self.store(name, self.matrix(weight, rounds), bias)
         return self.add(Spatial(name, len(weight), self.precision(rounds)), x)

@@ -44,7 +44,7 @@ class OnRows(nn.Module):
 
 
 class _FailureError(UnfitError):
-    """It does not even run on input of this shape."""
+    """The module does not run on input of this shape."""
 
 
 class _RowIdiomsOnLastAxis(TorchDispatchMode):
@@ -143,7 +143,7 @@ def in_float32(module: nn.Module) -> nn.Module:
 
 
 def _caller(module: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
-    """It tries two sizes, since a module that pools its tokens may happen to be as wide as they are many."""
+    """Tries two sizes, since a module that pools its tokens may happen to be as wide as they are many."""
     gives_numbers, other = _run(module, x).shape == x.shape[:-1], (2, x.shape[1] + 1)
     with suppress(_FailureError):
         gives_numbers &= x.ndim == 2 or _run(module, _random(*other, x.shape[-1])).shape == other

@@ -32,7 +32,17 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 
 class FeedForward(nn.Module):
-    """down(act(up(x))) or, with a gated activation, down(act(gate(x)) * up(x))."""
+    """down(act(up(x))) or, with a gated activation, down(act(gate(x)) * up(x)).
+
+        y = FeedForward(512, 2048, "swiglu")(torch.randn(7, 512))
+
+    Args:
+        d_model: The width of its input.
+        d_ff: The number of its neurons.
+        activation: relu, relu2, gelu, gelu_tanh, quick_gelu or silu; or, gated, swiglu, geglu, geglu_tanh or reglu.
+        d_out: The width of its output, which is `d_model` by default.
+        bias: Whether the projections have biases.
+    """
 
     def __init__(
         self, d_model: int, d_ff: int, activation: str = "relu", d_out: int | None = None, bias: bool = True
@@ -66,12 +76,18 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    """An MLP, F, with its norms and residual. F is a FeedForward or a MixtureOfExperts.
+    """An MLP, F, with its norms and residual.
 
-    pre: x + F(norm(x))    post: norm(x + F(x))    sandwich: x + norm(F(norm(x)))    out: x + norm(F(x))
+        y = Block(FeedForward(512, 2048, "swiglu"), norm="rms")(torch.randn(7, 512))
 
-    `norm` is "layer", "rms" or None. `layer_scale` is the first value of a learned factor for each channel,
-    applied just before the residual is added.
+    Args:
+        mlp: A FeedForward or a MixtureOfExperts.
+        norm: "layer", "rms" or None.
+        placement: "pre" is x + F(norm(x)), "post" is norm(x + F(x)), "sandwich" is x + norm(F(norm(x))), and "out" is
+            x + norm(F(x)).
+        eps: The norms' epsilon.
+        residual: Whether x is added.
+        layer_scale: The first value of a learned factor for each channel, applied just before x is added.
     """
 
     def __init__(

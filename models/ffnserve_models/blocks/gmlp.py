@@ -26,9 +26,17 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 class SpatialGatingUnit(nn.Module):
-    """With f(Z) = W LN(Z) + b, where W mixes tokens, and Z1 and Z2 the halves of Z:
+    """gMLP's gate, built on f(Z) = W LN(Z) + b, where W mixes tokens.
 
-    split: Z1 * f(Z2)    linear: f(Z)    additive: Z + f(Z)    multiplicative: Z * f(Z)
+        y = SpatialGatingUnit(d_ff=64, seq_len=16)(torch.randn(2, 16, 64))  # [2, 16, 32]
+
+    Args:
+        d_ff: The width of Z.
+        seq_len: The most tokens that it takes. Fewer use the top-left corner of W.
+        gate: "split" is Z1 * f(Z2), for the halves of Z. "linear" is f(Z), "additive" is Z + f(Z), and
+            "multiplicative" is Z * f(Z).
+        causal: Whether a token sees only itself and those before it.
+        toeplitz: Whether a weight depends only on the distance between two tokens.
     """
 
     def __init__(
@@ -121,7 +129,19 @@ class GMLPBlock(nn.Module):
 
 
 class GMLP(nn.Module):
-    """A stack of gMLP blocks. It takes up to `seq_len` tokens or, with `fixed_length`, exactly that many."""
+    """A stack of gMLP blocks.
+
+        y = GMLP(d_model=32, d_ff=64, seq_len=16, depth=2)(torch.randn(2, 9, 32))
+
+    Args:
+        d_model: The width of its input and output.
+        d_ff: The width of each block's hidden layer.
+        seq_len: The most tokens that it takes.
+        depth: The number of blocks.
+        gate, causal, toeplitz: As for `SpatialGatingUnit`.
+        attention_dim: The width of aMLP's one attention head, if it has one.
+        fixed_length: Whether it takes only exactly `seq_len` tokens, as vision weights do.
+    """
 
     def __init__(
         self,

@@ -29,9 +29,19 @@ class ClampedFeedForward(FeedForward):
 class MixtureOfExperts(nn.Module):
     """The weighted sum of each token's `top_k` experts, plus the shared experts if there are any.
 
-    The shared experts are one FFN with `d_shared` neurons. With `shared_gate`, each token scales their output by the
-    sigmoid of a projection. `bias` gives the router and the routed experts biases. `clamp` is a pair of alpha and a
-    limit, for gpt-oss's form of "swiglu".
+        y = MixtureOfExperts(d_model=512, d_ff=256, experts=32, top_k=4)(torch.randn(7, 512))
+
+    Args:
+        d_model: The width of its input and output.
+        d_ff: The number of each routed expert's neurons.
+        experts: The number of routed experts.
+        top_k: How many of them a token takes.
+        activation: As for `FeedForward`.
+        routing: How they are chosen and weighed. The default is a softmax over the chosen ones.
+        bias: Whether the router and the routed experts have biases.
+        d_shared: The number of neurons in one more FFN, which every token takes.
+        shared_gate: Whether each token scales that FFN's output by the sigmoid of a projection.
+        clamp: Alpha and the limit, for gpt-oss's form of "swiglu".
     """
 
     def __init__(

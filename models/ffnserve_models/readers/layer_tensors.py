@@ -64,9 +64,10 @@ class LayerTensors:
         start = stem.removesuffix("weight") if stem.endswith(".weight") else f"{stem}_"
         bias = f"{start}bias" if has_bias and f"{start}bias" in self._tensors else None
         self._tensors.used.update(stem + ending for ending in self._endings(stem))
-        self._tensors.used.update(
-            start + name for name in ["bias"] * has_bias + [*ACTIVATION_TENSORS] * bool(self._scheme)
-        )
+        if has_bias:
+            self._tensors.used.add(f"{start}bias")
+        if self._scheme:
+            self._tensors.used.update(start + name for name in ACTIVATION_TENSORS)
         return stem, bias
 
     def projections(

@@ -30,7 +30,7 @@ class BatchKey(NamedTuple):
 
 
 class Plan:
-    """It holds one version of the model and no rows, so it can serve any number of requests that ask the same."""
+    """Holds one version of the model and no rows, so it can serve any number of requests that ask the same."""
 
     __slots__ = (
         *("d_in", "edits", "is_sequence", "key", "manifest", "max_tokens", "model_name", "reading", "result_width"),

@@ -41,7 +41,7 @@ def open_device(
         if name != "auto":
             raise
         if remedy := unused_card():
-            log.warning("using the CPU on a machine with an NVIDIA card, because %s (%s)", error, remedy)
+            log.warning("using the CPU on a machine with an NVIDIA GPU, because %s (%s)", error, remedy)
         else:
             log.info("using the CPU, because %s", error)
         return Cpu(threads, engine)

@@ -138,7 +138,7 @@ def _run_in_flight(program: Program, x: Array) -> list[Array]:
     lanes = program.device.lanes
     if lanes == 1 or not isinstance(program, SessionProgram):
         return []
-    # The first round grows the buffers, which may make the card wait.
+    # The first round grows the buffers, which may make the GPU wait.
     rounds = [
         [np.concatenate([-x[:1].repeat(first + lane, axis=0), x]) for lane in range(lanes)] for first in (1, 1 + lanes)
     ]

@@ -10,7 +10,7 @@ def stack(programs: Sequence[Program]) -> Program:
     first, chains = programs[0], [each for each in programs if isinstance(each, SessionProgram)]
     if len(chains) < len(programs):
         return Stack(programs)
-    stages = [stage for chain in chains for stage in chain.stages]  # On a card, the rows then stay there.
+    stages = [stage for chain in chains for stage in chain.stages]  # On a GPU, the rows then stay there.
     return SessionProgram(first.device, stages, first.is_sequence, first.d_in, programs[-1].d_out)
 
 

@@ -129,7 +129,7 @@ class Neuron(BaseModel):
 
     @classmethod
     def of(cls, name: str, model: Model, layer: str | None, index: int) -> Self:
-        """It may read files, so it must not be called on the event loop."""
+        """May read files, so it must not be called on the event loop."""
         loaded = model.hidden_layer(name, layer)
         count = loaded.spec.d_hidden or 0
         if not 0 <= index < count:

@@ -54,7 +54,7 @@ def prove_rows_apart(survey: Survey) -> None:
 
 
 class _Proof:
-    """It follows one dynamic axis of the input."""
+    """Follows one dynamic axis of the input."""
 
     def __init__(self, survey: Survey, axis: int) -> None:
         self._survey, self._shapes, self._larger = survey, survey.shapes[0], survey.shapes[axis + 1]

@@ -106,7 +106,7 @@ class Value:
         return low + high if operation == "add" else low.apply(operation, high)
 
     def where(self, condition: "Value", other: Operand) -> "Value":
-        """This where the condition holds, and `other` elsewhere."""
+        """Gives this value where the condition holds, and `other` elsewhere."""
         return Value(self.builder, self.builder.select(condition.node, self.node, self.like(other).node))
 
     def lane_bits(self) -> "Value":
@@ -161,11 +161,11 @@ class Value:
         return self._binary("shl", other)
 
     def __rshift__(self, other: Operand) -> "Value":
-        """It shifts zeros in."""
+        """Shifts zeros in."""
         return self._binary("lshr", other)
 
     def signed_shift(self, other: Operand) -> "Value":
-        """It shifts to the right, and copies of the sign in."""
+        """Shifts to the right, and copies of the sign in."""
         return self._binary("ashr", other)
 
     def __lt__(self, other: Operand) -> "Value":

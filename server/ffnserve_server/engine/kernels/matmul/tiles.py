@@ -16,7 +16,7 @@ _MOST_ROWS = 6
 
 
 class Tile(NamedTuple):
-    """It adds the products for `inputs` inputs to `sums`, which is [rows, layout.width]."""
+    """Adds the products for `inputs` inputs to `sums`, which is [rows, layout.width]."""
 
     layout: Layout
     rows: int

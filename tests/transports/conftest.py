@@ -1,3 +1,0 @@
-from tests.quick import shorten_polls
-
-shorten_polls()
