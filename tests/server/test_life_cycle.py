@@ -113,14 +113,16 @@ def test_no_name_in_a_manifest_or_a_graph_reaches_outside_its_folder(tmp_path, r
     for name in ("by-manifest", "by-graph"):
         folder = shutil.copytree(repository / "own", tmp_path / name)
         graph = onnx.load(folder / stage.file, load_external_data=False)
-        for tensor in filter(lambda tensor: tensor.external_data, graph.graph.initializer):
-            tensor.external_data[0].value = f"own/{layer.weights[0]}"
+        for number, tensor in enumerate(each for each in graph.graph.initializer if each.external_data):
+            layer.tensors(folder).own[tensor.name].tofile(f"{number}.bin")
+            tensor.external_data[0].value = f"{number}.bin"
         (folder / "new.onnx").write_bytes(graph.SerializeToString())
         new = (folder / "new.onnx").rename(folder / content_name(folder / "new.onnx")).name
         with editing_manifest(folder) as manifest:
             (node,) = manifest["layers"][0]["graph"]["nodes"]
             node["file"] = new if name == "by-graph" else f"../own/{stage.file}"
             node.pop("cpu_file", None)
+            manifest["layers"][0]["weights"] = []
     with hosted(tmp_path) as server:
         assert {model["name"] for model in server.get("/v1/models").json()["failed"]} == {"by-manifest", "by-graph"}
 
@@ -140,6 +142,6 @@ def test_a_worker_whose_thread_or_device_dies_exits(held, monkeypatch, fault):
 def test_a_replaced_model_is_freed_though_requests_have_used_it(watched, tmp_path):
     for path, body, media_type, headers in every_form(rows(2, 8), "narrow"):
         assert watched.post(path, body, media_type, **headers).status == 200
-    program = weakref.ref(watched.service.repository.models["narrow"].whole["block"])
+    program = weakref.ref(watched.service.repository.models["narrow"].whole)
     shutil.rmtree(tmp_path / "narrow")
     until(lambda: program() is None, 20)
