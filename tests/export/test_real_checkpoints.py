@@ -15,6 +15,8 @@ def test_every_layer_and_part_matches_transformers_on_real_text(exported, source
     seen = observe(model, **AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt"))
     assert len(seen) == 2 * layers
     assert_served_as_seen(exported(source), seen)
+    if source == SMOL:
+        assert_served_as_seen(exported(source), seen, "onnxruntime")
 
 
 @pytest.mark.slow
