@@ -53,7 +53,10 @@ class Ports(NamedTuple):
 
 
 class Binding:
-    """Binds its tensors again only when they have moved. Its users must take turns."""
+    """Binds its tensors again only when they have moved. Its users must take turns.
+
+    A kernel is given its addresses when it is queued, so binding again does not disturb a batch in flight.
+    """
 
     def __init__(self, session: ort.InferenceSession, card: int, owner: object = None) -> None:
         """`owner` keeps any weights on the card."""

@@ -59,9 +59,13 @@ class Card:
         return int(_call(driver.cuMemAlloc, size)[0])
 
     def free(self, address: int) -> None:
-        """It waits for all the work that is queued on the card."""
-        self.activate()
-        _call(driver.cuMemFree, address)
+        """It waits for all the work that is queued on the card.
+
+        The collector calls it too, so it leaves the thread's context as it was, and says nothing of a dead card.
+        """
+        if driver.cuCtxPushCurrent(self._context)[0] == _SUCCESS:
+            driver.cuMemFree(address)
+            driver.cuCtxPopCurrent()
 
     def allocate_pinned(self, size: int) -> int:
         return int(_call(driver.cuMemAllocHost, size)[0])

@@ -48,7 +48,7 @@ _NO_BUFFER = _Buffer(None, 0, 0)
 
 
 class _Weights:
-    """One allocation, since the driver rounds each large one up to 2 MiB."""
+    """One allocation, since the driver rounds each large one up to 2 MiB. A batch holds it until its wait is over."""
 
     def __init__(self, card: Card, stream: Stream, arrays: Mapping[str, tuple[Array, DType]]) -> None:
         self.placements, used = dict[str, Placement](), 0
@@ -61,7 +61,7 @@ class _Weights:
         for name, (array, dtype) in arrays.items():
             converted = np.ascontiguousarray(array, dtype)
             stream.upload(self.address + self.placements[name].offset, converted.ctypes.data, converted.nbytes)
-            stream.synchronize(sleep=False)
+            stream.synchronize(sleep=False)  # Nothing else orders this stream with the compute stream.
 
 
 class Pipeline:

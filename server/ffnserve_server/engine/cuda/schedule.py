@@ -31,7 +31,8 @@ class Schedule:
     ) -> None:
         """`dtypes` are those of the input and of the result."""
         self._edges, self._axes, self.tokens = edges, shape[:-1], math.prod(shape[:-1])
-        if self.tokens * max(shape[-1], *(stage.widest for stage in stages)) > _MAX_VALUES:
+        # Attention has a score for each pair of a sequence's tokens.
+        if self.tokens * max(*shape[1:], *(stage.widest for stage in stages)) > _MAX_VALUES:
             raise ValueError(f"{self.tokens} tokens of this model are more than CUDA's kernels can count")
         self.sizes, self._used = [0] * len(Region), [0] * len(Region)
         self.launches: list[tuple[Binding, Ports]] = []

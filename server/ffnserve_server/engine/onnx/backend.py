@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from ffnserve_ir.errors import LoadError
 from ffnserve_ir.graph import Graph, Node
-from ffnserve_ir.operations import Norm, Opaque, Read, Route
+from ffnserve_ir.operations import Norm, Opaque, Read, Route, Spatial
 from ffnserve_ir.tensors import Tensors
 from ffnserve_ir.weight_formats import FP32
 
@@ -114,6 +114,7 @@ class OnnxBackend(NamedTuple):
             # An opaque model does not say how wide it is inside, but its matrices do.
             matrices = model.weights.values() if isinstance(last, Opaque) else ()
             sizes = [side for matrix in matrices if matrix.ndim > 1 for side in matrix.shape]
+            sizes += [node.op.length for node in nodes if isinstance(node.op, Spatial)]  # It bounds attention too.
             for node in nodes:  # Sorting pairs compares each with every expert.
                 kind = graph.types[node.name]
                 sizes += [

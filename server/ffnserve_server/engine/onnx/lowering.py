@@ -14,7 +14,8 @@ from .builder import OnnxBuilder, OnnxModel, Target
 from .experts import Choices, route
 from .functions import apply
 
-_UNSEEN = float(np.finfo(np.float32).min)
+_LARGEST = float(np.finfo(np.float32).max)
+_UNSEEN = -_LARGEST
 
 
 def standard_model(graph: Graph, tensors: Tensors, is_sequence: bool) -> OnnxModel:
@@ -81,7 +82,7 @@ class Lowering:
                 return op("Concat", x, *others, axis=1)
             case ops.TopK(keep, groups):
                 grouped = op("Reshape", x, [-1, width // groups])
-                _, kept = builder.node_with_outputs(2, "TopK", op("Abs", grouped), [keep])
+                kept = self._largest(grouped, [keep])
                 values = op("GatherElements", grouped, kept, axis=1)
                 return op("Reshape", op("ScatterElements", op("Mul", grouped, 0.0), kept, values, axis=1), [-1, width])
             case ops.Route(_, _, name):
@@ -191,10 +192,15 @@ class Lowering:
         changed = op("ScatterElements", flat, index, op("Where", op("Equal", factors, 0.0), offsets, scaled))
         return op("Reshape", op("Slice", changed, [1], [1 << 62]), [-1, kind.token_values])
 
+    def _largest(self, x: str, count: str | list[int]) -> str:
+        """The indices of the values of greatest size. Given a NaN, CUDA's TopK may name one outside the row."""
+        sizes = self._op("Abs", x)
+        finite = self._op("Where", self._op("Less", sizes, _LARGEST), sizes, _LARGEST)
+        return self._builder.node_with_outputs(2, "TopK", finite, count)[1]
+
     def _read(self, x: str) -> str:
         builder, op = self._builder, self._op
         chosen = builder.input("chosen", ["tokens", "count"], np.int64)
-        _, ranked = builder.node_with_outputs(2, "TopK", op("Abs", x), op("Shape", chosen, start=1))
-        indices = op("Where", op("Less", chosen, 0), ranked, chosen)
+        indices = op("Where", op("Less", chosen, 0), self._largest(x, op("Shape", chosen, start=1)), chosen)
         halves = builder.cast(indices, np.float32), op("GatherElements", x, indices, axis=1)
         return op("Concat", *(op("Unsqueeze", half, [2]) for half in halves), axis=2)
