@@ -14,6 +14,7 @@ from statistics import median
 from harness import HERE, rows, table
 
 from ffnserve_ir.folder.manifest import read_manifest
+from ffnserve_ir.rewrites import Variant
 from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_server.engine import LoadedLayer, open_device
 
@@ -36,10 +37,10 @@ def measure(program, precision):
 
 
 def report(folder):
-    layer = LoadedLayer(open_device("cuda", 1), folder, read_manifest(folder).layers[0], "position_wise")
+    layer = LoadedLayer(open_device("cuda", 1), folder, read_manifest(folder).layers[0])
     stand_in.set_counter("skip arithmetic", 1)
     lines = [
-        [part, precision, *measure(layer.programs[part], precision)]
+        [part, precision, *measure(layer.programs[Variant(part)], precision)]
         for part in ("mlp", "block")
         for precision in ("fp32", "bf16")
     ]

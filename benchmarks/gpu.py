@@ -96,7 +96,7 @@ if __name__ == "__main__":
                         figures = compare(module, program, shape, precision, where, seconds)
                         engine.append([name, precision, np.prod(shape), *figures])
                     with ffnserve(path, "--device", where, "--workers", options.workers) as server:
-                        for tokens in (1, 256) if program.kind == "position_wise" else (196,):
+                        for tokens in (196,) if program.is_sequence else (1, 256):
                             jobs = [(server.port, (tokens, program.d_in), 3 * seconds)] * clients
                             served.append([name, precision, tokens, f"{sum(pool.starmap(load, jobs)):,.0f}"])
     columns = ["Engine, ms", "PyTorch, ms", "Speed-up", "Our error", "PyTorch's error"]

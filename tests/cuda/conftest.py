@@ -1,7 +1,10 @@
 import os
 import subprocess
 import sys
+from functools import reduce
+from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -34,14 +37,38 @@ def play(environment):
     return play
 
 
+def products(*widths):
+    module = nn.Sequential(*(nn.Linear(*sizes, bias=False) for sizes in pairwise(widths)))
+    with torch.no_grad():
+        module[-1].weight *= 8 * 2 ** (len(module) - 2)  # A result can then overflow fp16, while its input does not.
+    return module
+
+
+def export_with_matrix(module, folder):
+    """Beside the folder goes the one matrix that the block multiplies by."""
+    np.save(folder, reduce(np.matmul, [each.weight.detach().double().numpy().T for each in module]))
+    return export(module, folder, d_in=module[0].in_features)
+
+
 @pytest.fixture(scope="session")
 def linear(tmp_path_factory):
-    """A repository of blocks that need only cuBLAS, and so give real numbers on the stand-in, and their modules."""
+    """A repository of blocks that need only cuBLAS, and so give real numbers on the stand-in, and their modules.
+
+    None has neurons, since the check of those at load needs other kernels: two are lifted, and have two hidden layers.
+    """
     torch.manual_seed(0)
-    folder, modules = tmp_path_factory.mktemp("linear"), {}
-    for name, (d_in, d_ff, d_out) in {"square": (16, 48, 16), "wide": (40, 24, 72)}.items():
-        modules[name] = nn.Sequential(nn.Linear(d_in, d_ff, bias=False), nn.Linear(d_ff, d_out, bias=False))
-        with torch.no_grad():
-            modules[name][1].weight *= 8  # A result can then overflow fp16 although its input does not.
-        export(modules[name], folder / name, d_in=d_in)
+    folder = tmp_path_factory.mktemp("linear")
+    modules = {"opaque": products(16, 48, 16), "square": products(16, 48, 20, 16), "wide": products(40, 24, 9, 72)}
+    for name, module in modules.items():
+        with pytest.MonkeyPatch.context() as patch:
+            if name == "opaque":
+                patch.setattr("ffnserve_export.frontends.foreign.lift", lambda *_: None)
+            export_with_matrix(module, folder / name)
     return folder, modules
+
+
+@pytest.fixture(scope="session")
+def two_stages(tmp_path_factory):
+    """Two linear blocks of one shape, which are cut at their hidden layer."""
+    torch.manual_seed(0)
+    return [export_with_matrix(products(16, 48, 16), tmp_path_factory.mktemp("stages") / "m") for _ in range(2)]

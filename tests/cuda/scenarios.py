@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import pickle
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,28 +13,28 @@ import numpy as np
 import pytest
 
 from ffnserve_ir.errors import LoadError
-from ffnserve_ir.folder.files import read_tensors
 from ffnserve_ir.folder.manifest import read_manifest
+from ffnserve_ir.rewrites import Variant
+from ffnserve_ir.tensors import Tensors
 from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_server.core.model import Model
-from ffnserve_server.engine import LoadedLayer, SessionChain, open_device, row_errors
+from ffnserve_server.engine import LoadedLayer, open_device, row_errors, stack
 from tests.cuda.stand_in import count, set_counter
 
 FP16, BF16 = FORMATS["fp16"].dtype, FORMATS["bf16"].dtype
+BLOCK = Variant("block")
 
 
 def load(folder, device):
     """A layer, without the replay of stored answers, which fails wherever a kernel of onnxruntime's own is needed."""
     manifest = read_manifest(Path(folder))
-    return LoadedLayer(device, Path(folder), manifest.layers[0], manifest.kind)
+    return LoadedLayer(device, Path(folder), manifest.layers[0], manifest.kind == "sequence")
 
 
 def load_linear(folder, **settings):
     """The block's program, and the one matrix that it multiplies by."""
     layer = load(folder, open_device("cuda", 1, **settings))
-    _, first = min(tensors := read_tensors(Path(folder), layer.spec.stages["whole"].weights).items())
-    _, second = max(tensors)
-    return layer.programs["block"], (second.astype("float64") @ first).T
+    return layer.programs[BLOCK], np.load(Path(folder).with_suffix(".npy"))
 
 
 def rows(*shape, seed=0):
@@ -54,61 +55,95 @@ def counting(*names):
 
 
 def calls_of(layer, tokens):
-    """Every program of a layer, with a batch for it and the last axes of its result."""
-    for program in layer.programs.values():
-        longest = read_manifest(layer._folder).max_length
-        axes = (tokens, longest) if longest else (tokens,)
-        yield program, np.ones((*axes, program.d_in), "float32"), {}, (*axes, program.d_out)
-    for (_, edits), program in layer.halves.items():
-        extras = {"places": np.arange(2), "values": np.ones(2, "float32")} if edits else {}
-        yield program, np.ones((tokens, program.d_in), "float32"), extras, (tokens, program.d_out)
-    for use, program in layer.neuron_programs.items():
-        extras = {"places": np.arange(2), "values": np.ones(2, "float32")} if use.edits else {}
-        extras |= {"chosen": np.full((tokens, 4), -1)} if use.reads else {}
-        shape = (tokens, 4, 2) if use.reads else (tokens, program.d_out)
-        yield program, np.ones((tokens, program.d_in), "float32"), extras, shape
+    """Every program of a layer, with a batch for it and the shape of its result."""
+    longest = read_manifest(layer._folder).max_length
+    for variant, program in layer.programs.items():
+        axes, extras = (tokens, longest) if program.is_sequence else (tokens,), {}
+        if variant.edits:
+            extras |= {"places": np.arange(2), "changes": np.ones((2, 2), "float32")}
+        if variant.gives == "neurons":
+            extras["chosen"] = np.full((tokens, 4), -1)
+        shape = (tokens, 4, 2) if "chosen" in extras else (*axes, program.d_out)
+        yield program, np.ones((*axes, program.d_in), "float32"), extras, shape
+
+
+def choose_experts(layer, tokens, busy=2):
+    """Tells the stand-in what a mixture's kernels would count."""
+    mixture = layer.spec.mixture
+    set_counter("experts", mixture.experts if mixture else 0)
+    set_counter("pairs", mixture.top_k * tokens if mixture else 0)
+    set_counter("busy experts", busy)
+
+
+def run_steadily(program, x, extras, shape):
+    """A batch takes no new memory, and one wait. A stage of experts takes another, for their counts."""
+    for stage in program.stages:
+        assert stage.session.session.get_provider_options()["CUDAExecutionProvider"]["use_tf32"] == "0"
+    for dtype in (np.dtype("float32"), BF16):
+        # Binding a tensor that a node wants on the host would copy it there and then, before it has been computed.
+        with counting("blocking copies") as binding:
+            program.run(x.astype(dtype), **extras)
+        with counting("synchronisations", "allocations", "blocking copies", "copies of counts") as moved:
+            y = program.run(x.astype(dtype), **extras)
+        assert (y.shape, y.dtype) == (shape, "float32" if program.gives_indices else dtype)
+        counts = moved.pop("copies of counts")
+        assert moved == {"synchronisations": 1 + counts, "allocations": 0, "blocking copies": 0}, moved
+        assert binding == {"blocking copies": 0}
+    return counts
 
 
 def run_every_part(*folders):
-    """Each must be placed on the card, and then take one wait and no new memory for each batch."""
+    """Each must be placed on the card, and then run steadily."""
     device = open_device("auto", 1)
     assert device.name == "cuda:0"
     for folder in folders:
+        print(folder, file=sys.stderr)
         layer = load(folder, device)
-        for program, x, extras, shape in calls_of(layer, 3):
-            for step in program.steps:
-                assert step.session.get_provider_options()["CUDAExecutionProvider"]["use_tf32"] == "0"
-            for dtype in (np.dtype("float32"), BF16):
-                program.run(x.astype(dtype), **extras)
-                unwanted = ("allocations", "blocking copies")
-                with counting("synchronisations", *unwanted) as moved:
-                    y = program.run(x.astype(dtype), **extras)
-                assert (y.shape, y.dtype) == (shape, "float32" if "chosen" in extras else dtype)
-                assert moved == {"synchronisations": 1} | dict.fromkeys(unwanted, 0), (folder, moved)
+        choose_experts(layer, 3)
+        counts = [run_steadily(*call) for call in calls_of(layer, 3)]
+        assert max(counts) == (2 if layer.spec.mixture else 0)
         run_different_shapes_together(folder, layer)
     print("placed", len(folders))
 
 
-def place_mixtures(*folders):
-    """Opening a session places its nodes. They cannot run here, since a kernel must count each expert's rows."""
-    device, opened = open_device("cuda", 1), []
-    open_session = device.open
-    device.open = lambda *given: opened[-1].append(open_session(*given)) or opened[-1][-1]
+def run_graphs(path, length):
+    """The file has each graph with its tensors."""
+    device, graphs = open_device("cuda", 1), pickle.loads(Path(path).read_bytes())
+    for graph, tensors in graphs:
+        backend, axes = device.backend_for(graph, is_only_layer=True), (3, int(length))[: 1 + graph.mixes_tokens]
+        (program,) = backend.compile([graph], Tensors(tensors), graph.mixes_tokens).programs
+        assert not run_steadily(program, rows(*axes, graph.d_in), {}, (*axes, graph.d_out))
+    print("placed", len(graphs))
+
+
+def run_mixtures(*folders):
+    """The sizes reach each of TopK's three kernels. Experts may be idle, and their number adds no session."""
+    run_every_part(*folders)
+    device, sessions = open_device("cuda", 1), set()
+    set_counter("skip arithmetic", 1)
     for folder in folders:
-        opened.append([])
-        load(folder, device)
-    assert {len(sessions) for sessions in opened} == {7}
-    print("placed", len(folders))
+        layer = load(folder, device)
+        sessions.add(len({stage.session.session for program in layer.programs.values() for stage in program.stages}))
+        for tokens, busy in ((1, 2), (1, layer.spec.mixture.experts), (300, 3), (2100, layer.spec.mixture.experts)):
+            choose_experts(layer, tokens, busy)
+            for program, x, extras, shape in calls_of(layer, tokens):
+                assert program.run(x, **extras).shape == shape
+    assert len(sessions) == 1
+    assert not count("sources changed before their copy")
+    choose_experts(layer, 5)
+    with pytest.raises(RuntimeError, match="Split"):  # So the counts that were filled in are the ones that it uses.
+        layer.programs[BLOCK].run(rows(4, layer.spec.d_in))
 
 
 def run_different_shapes_together(folder, layer):
     """Some kernels pass their settings to the card through pinned memory, which must last until its copy has run."""
-    manifest, program = read_manifest(Path(folder)), layer.programs["block"]
+    manifest, program = read_manifest(Path(folder)), layer.programs[BLOCK]
     lengths = [
         (max(manifest.min_length, manifest.max_length - cut),) if manifest.max_length else () for cut in range(3)
     ]
+    sizes = (3, 3, 3) if layer.spec.mixture else (2, 3, 4)  # The stand-in has one count of pairs.
     for _ in range(2):
-        program.run_together([rows(size, *length, program.d_in) for size, length in enumerate(lengths, 2)])
+        program.run_together([rows(size, *length, program.d_in) for size, length in zip(sizes, lengths, strict=True)])
     assert not count("sources changed before their copy"), folder
 
 
@@ -120,7 +155,7 @@ def refuse_a_stray_node(folder):
 def run_one_token_steadily(linear, block):
     device = open_device("cuda", 1)
     for folder in (linear, block):
-        program = load(folder, device).programs["block"]
+        program = load(folder, device).programs[BLOCK]
         x = rows(1, program.d_in)
         program.run(x)
         costs = ("synchronisations", "allocations", "blocking copies", "pageable copies", "handles")
@@ -132,43 +167,78 @@ def run_one_token_steadily(linear, block):
         assert not any(moved.values()), moved
 
 
-def load_many_layers(folder, one_stage):
+def load_many_layers(*folders):
+    """Each folder has layers of one shape, with different weights."""
     device, layers = open_device("cuda", 1), []
-
-    def cost_of(folder):
-        with counting("streams", "handles") as moved:
-            layers.append(load(folder, device))
-            for program, x, extras, _ in calls_of(layers[-1], 2):
-                with ThreadPoolExecutor(1) as another_thread:
-                    another_thread.submit(program.run, x, **extras).result()
-        return moved
-
-    for first in (folder, one_stage):
-        cost_of(first)
-    stages = layers[0].spec.stages.values()
-    with_weights = sum(stage.weights is not None for stage in stages)
-    assert with_weights < len(stages)
-    wanted = {"streams": 0, "handles": with_weights * cost_of(one_stage)["handles"]}
-    assert [cost_of(folder) for _ in range(3)] == [wanted] * 3
+    for folder in map(Path, folders):
+        manifest, costs = read_manifest(folder), []
+        for spec in manifest.layers:
+            with counting("streams", "handles") as moved:
+                layers.append(LoadedLayer(device, folder, spec, manifest.kind == "sequence"))
+                choose_experts(layers[-1], 2)
+                for program, x, extras, _ in calls_of(layers[-1], 2):
+                    with ThreadPoolExecutor(1) as another_thread:
+                        another_thread.submit(program.run, x, **extras).result()
+            costs.append(moved)
+        assert costs[0]["handles"] > costs[0]["streams"] == 0
+        assert costs[1:] == [{"streams": 0, "handles": 0}] * 2, (folder, costs)
 
 
-def load_large_weights(folder):
+def share_sessions(*folders):
+    """Layers of one shape take turns in the same sessions while their batches are in flight. One then leaves."""
+    loaded, _keeps_every_session = [], load(folders[0], open_device("cuda", 1))
+    for folder in folders:
+        loaded.append(load_linear(folder))
+        assert_right(*loaded[-1], 2)
+    assert len({tuple(stage.session.session for stage in program.stages) for program, _ in loaded}) == 1
+    for _ in folders:
+        with ThreadPoolExecutor(3) as pool:
+            checks = [pool.submit(assert_right, *loaded[number % len(loaded)], 1 + number % 5) for number in range(60)]
+            loaded.pop(0)
+        for check in checks:
+            check.result()
+    assert count("most waiting") > 1
+
+
+def load_large_weights(folder, size):
+    """The sessions are shared, so a second layer costs only its weights."""
     device = open_device("cuda", 1)
-    stored = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
-    with counting("device bytes") as moved:
+    first = load(folder, device)
+    with counting("device bytes", "allocations") as moved:
         layers = [load(folder, device) for _ in range(3)]
-    assert moved["device bytes"] == pytest.approx(3 * stored, rel=0.001)
+    assert moved == {"device bytes": 3 * int(size), "allocations": 3}
     with counting("device bytes") as moved:
         layers.clear()
         gc.collect()
-    assert -moved["device bytes"] == pytest.approx(3 * stored, rel=0.001)
+    assert moved == {"device bytes": -3 * int(size)}
+    del first
+
+
+def drop_layers_anywhere(folder):
+    """The collector runs on any thread, which may be using another card, and it may run after the card has died."""
+    from cuda.bindings import driver
+
+    device = open_device("cuda", 1)
+    layers = [load(folder, device) for _ in range(3)]
+
+    def drop():
+        with counting("device bytes") as moved:
+            layers.pop()
+            gc.collect()
+        assert moved["device bytes"] < 0
+        assert not int(driver.cuCtxGetCurrent()[1])
+
+    for is_broken in (False, True):
+        set_counter("broken", is_broken)
+        with ThreadPoolExecutor(1) as another_thread:
+            another_thread.submit(drop).result()
 
 
 def chain_stages(folder):
     program, matrix = load_linear(folder)
     sizes = [1, 7, 2000, 2, 300, 6000, 1] * 3
     for length in (2, 3, 5):
-        chain = SessionChain(program.device, program.steps * length, "position_wise", 16, 16)
+        chain = stack([program] * length)
         with ThreadPoolExecutor(3) as pool:
             checks = [pool.submit(assert_right, chain, np.linalg.matrix_power(matrix, length), size) for size in sizes]
         for check in checks:
@@ -176,7 +246,7 @@ def chain_stages(folder):
     assert count("most waiting") > 1
 
 
-def send_halves(folder):
+def send_halves(folder, watched):
     program, matrix = load_linear(folder)
     for dtype, rounding in ((FP16, 2**-11), (BF16, 2**-8)):
         pieces = [rows(tokens, 16, seed=tokens).astype(dtype) for tokens in (1, 9000, 5000)]
@@ -185,13 +255,34 @@ def send_halves(folder):
             y = program.run(pieces)
         assert y.dtype == dtype
         assert row_errors(y, x.astype("float64") @ matrix).max() < rounding
-        # Each row also brings back two sums of squares.
-        assert moved == {"uploaded bytes": x.nbytes, "downloaded bytes": pytest.approx(y.nbytes + 8 * len(y), abs=256)}
+        # Each row also brings back a sum of squares for itself, and one for each tensor that is watched.
+        downloaded = y.nbytes + 4 * (1 + int(watched)) * len(y)
+        assert moved == {"uploaded bytes": x.nbytes, "downloaded bytes": pytest.approx(downloaded, abs=256)}
+
+
+def overflow_in_our_own_stages(linear, block):
+    """Products pass an overflow on, so only their result is watched. A norm or an activation could hide one."""
+    program, matrix = load_linear(linear)
+    x, layer = rows(3, 16) * np.array([[1], [1e19], [1]], "float32"), load(block, program.device)
+    for part in ("block", "mlp", "up"):
+        program.run(np.zeros((100, 16), FP16))  # Kernels that do not run here leave what was in their buffers.
+        y = layer.programs[Variant(part)].run(x[:, :8].copy())
+        assert np.isnan(y).all(axis=1).tolist() == [False, True, False], part
+    x[2] = np.sign(matrix[:, 0]) * 3e38
+    y = program.run(x)
+    assert all(row_errors(y[row], x[row] @ matrix) < 1e-5 for row in (0, 1))
+    assert np.isnan(y[2]).all()
+
+
+def refuse_too_many_scores(folder):
+    program = load(folder, open_device("cuda", 1)).programs[BLOCK]
+    with pytest.raises(ValueError, match="more than CUDA's kernels can count"):
+        program.run(np.zeros((1, 46341, program.d_in), "float32"))
 
 
 def overflow(folder):
     program, matrix = load_linear(folder)
-    chain = SessionChain(program.device, program.steps * 2, "position_wise", 16, 16)
+    chain = stack([program] * 2)
     x = rows(5, 16)
     x /= np.linalg.norm(x, axis=1, keepdims=True)
     x[1] *= 1e19  # This is too long for a norm, though these products would bear it.
@@ -214,7 +305,7 @@ def overflow(folder):
 
 def run_out_of_memory(folder, max_bytes):
     program, matrix = load_linear(folder, max_bytes=int(max_bytes) or None)
-    chain = SessionChain(program.device, program.steps * 3, "position_wise", 16, 16)
+    chain = stack([program] * 3)
     cubed = np.linalg.matrix_power(matrix, 3)
     assert_right(chain, cubed, 3000)
     # The sizes run out at different points: in a lane's buffers, in the scratch buffers and inside a session.

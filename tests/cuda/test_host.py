@@ -5,7 +5,6 @@ import re
 import struct
 
 import numpy as np
-import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +13,6 @@ from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_server.core.validation import all_finite
 from ffnserve_server.engine.cuda.advice import CAPABILITIES, idle_tensor_cores, missing_machine_code, unused_card
 from ffnserve_server.engine.cuda.pinned import PinnedPool
-from tests.cuda import edge_graphs
 from tests.cuda.stand_in import PROVIDER_LIBRARY
 
 SLAB = 1 << 16
@@ -76,11 +74,6 @@ def test_every_16_bit_number_is_judged_as_numpy_judges_it(precision):
         finite = np.isfinite(values)
     assert all_finite(values[finite])
     assert not any(all_finite(np.append(values[finite][::1000], value)) for value in values[~finite])
-
-
-@pytest.mark.parametrize("source", edge_graphs.SOURCES, ids=lambda source: source.stem)
-def test_a_shipped_graph_is_what_its_text_says(source):
-    assert onnx.load(source.with_suffix(".onnx")) == edge_graphs.compiled(source)
 
 
 @pytest.mark.skipif(not PROVIDER_LIBRARY.exists(), reason="scripts/test fetches the GPU wheel on Linux x86_64 only")

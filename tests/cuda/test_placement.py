@@ -1,16 +1,32 @@
 """Where the real CUDA provider places the nodes of each kind of layer."""
 
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnxruntime as ort
 import pytest
 from torch import nn
 
 from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
+from ffnserve_ir import operations as ops
+from ffnserve_ir.folder.manifest import read_manifest
+from ffnserve_ir.graph import GraphBuilder
+from ffnserve_ir.rewrites import variants
+from ffnserve_ir.tensors import Tensors
 from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import GMLP, Block, FeedForward, MixtureOfExperts, Routing
 from ffnserve_models.blocks.feed_forward import ACTIVATIONS, GATED
 from ffnserve_models.readers.sources.files import Files
-from tests.cuda.scenarios import place_mixtures, refuse_a_stray_node, run_every_part
-from tests.support import ROOT, Function, randomised
+from ffnserve_server.engine.cpu import Cpu
+from ffnserve_server.engine.cuda.edges import TARGET
+from ffnserve_server.engine.onnx.backend import OnnxBackend
+from ffnserve_server.engine.onnx.lowering import standard_model
+from tests.cuda.scenarios import refuse_a_stray_node, run_every_part, run_graphs, run_mixtures
+from tests.kernels.test_graphs import LENGTH, random_graph
+from tests.support import ROOT, Function, randomised, rows
 
 pytestmark = pytest.mark.stand_in
 
@@ -34,7 +50,6 @@ def test_every_block_in_every_precision_is_placed_on_cuda(play, lowered, tmp_pat
     assert f"placed {len(folders)}" in play(run_every_part, *folders)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", FORMATS)
 def test_every_activation_in_every_precision_is_placed_on_cuda(play, tmp_path, precision):
     folders = [
@@ -43,8 +58,44 @@ def test_every_activation_in_every_precision_is_placed_on_cuda(play, tmp_path, p
     assert f"placed {len(folders)}" in play(run_every_part, *folders)
 
 
+def every_function(precision):
+    """Each is given a product's result in every place, and then a number, a vector and a column in some."""
+    builder, tensors = GraphBuilder(8), {"matrix.weight": rows(8, 8), "column.weight": rows(1, 8), "vector": rows(8)}
+    x, column = (builder.add(ops.Linear(*each, precision), "x") for each in (("matrix", 8), ("column", 1)))
+    others, results = [x, 0.5, builder.add(ops.Constant(tensor="vector", width=8)), column], []
+    for name, (arguments, _) in ops.FUNCTIONS.items():
+        for other in others if arguments > 1 else [x]:
+            results += [builder.apply(name, *(pair * 2)[:arguments]) for pair in ((x, other), (other, x))]
+    return builder.finish(builder.add(ops.Concat(), *results)), tensors
+
+
+def in_precision(graph, precision):
+    def lowered(op):
+        return replace(op, precision=precision) if isinstance(op, ops.Linear | ops.Spatial) else op
+
+    return replace(graph, nodes=tuple(node._replace(op=lowered(node.op)) for node in graph.nodes))
+
+
+def test_every_operation_is_placed_on_cuda_in_any_graph(play, tmp_path):
+    precisions = [name for name, row in FORMATS.items() if not row.is_integer]
+    graphs = list(map(every_function, precisions))
+    for seed in range(45):
+        graph, tensors, _ = random_graph(np.random.default_rng(seed), mixes_tokens=seed % 2)
+        graphs.append((in_precision(graph, precisions[seed % 3]), tensors))
+    missing = set(ops.OPERATIONS.values()) - {type(node.op) for graph, _ in graphs for node in graph.nodes}
+    assert missing == {ops.Route, ops.Combine, ops.Spread, ops.Edit, ops.Read, ops.Opaque}  # Other tests have these.
+    (tmp_path / "graphs").write_bytes(pickle.dumps(graphs))
+    assert f"placed {len(graphs)}" in play(run_graphs, tmp_path / "graphs", LENGTH)
+
+
+def test_folders_of_every_format_are_placed_on_cuda(play):
+    folders = [path.parent for path in sorted(ROOT.glob("tests/export/format_*/*/manifest.json"))]
+    assert len(folders) > 10
+    assert f"placed {len(folders)}" in play(run_every_part, *folders)
+
+
 @pytest.mark.parametrize("precision", FORMATS)
-def test_mixtures_are_placed_on_cuda_in_sessions_that_do_not_grow_with_their_experts(play, tmp_path, precision):
+def test_mixtures_run_to_the_end_in_sessions_that_do_not_grow_with_their_experts(play, tmp_path, precision):
     rules = {
         "fp32": {"routing": Routing("sigmoid", choice_bias=True, groups=2, group_best=2), "d_shared": 8},
         "fp16": {"routing": Routing("sparse_mixer", renormalise=False, jitter=0.1), "activation": "gelu"},
@@ -52,11 +103,44 @@ def test_mixtures_are_placed_on_cuda_in_sessions_that_do_not_grow_with_their_exp
         "int8": {"routing": Routing("sigmoid", weigh_inputs=True), "bias": True},
         "int4": {"routing": Routing(groups=2), "d_shared": 8, "shared_gate": True},
     }
+    # Above 32 experts, Split and Concat pass their addresses through pinned memory.
     folders = [
         export(MixtureOfExperts(8, 8, count, 2, **rules[precision]), tmp_path / str(count), precision=precision)
-        for count in ((4, 32) if precision == "fp32" else (4,))
+        for count in ((4, 34) if precision == "fp32" else (4,))
     ]
-    assert f"placed {len(folders)}" in play(place_mixtures, *folders)
+    assert f"placed {len(folders)}" in play(run_mixtures, *folders)
+
+
+def models_for_cuda(folder):
+    (layer,), models = read_manifest(folder).layers, []
+
+    class Host(Cpu):
+        def chain(self, stages, gives_indices):
+            return None
+
+    backend = OnnxBackend(Host(1), TARGET, lambda given: models.extend(given) or given)
+    backend.compile(list(variants(layer.graph).values()), layer.tensors(folder), is_sequence=False)
+    return [model.proto for model in models]
+
+
+def test_a_mixture_undoes_its_sort_with_a_gather(tmp_path):
+    """ScatterND has one thread copy each whole row."""
+    models = models_for_cuda(export(MixtureOfExperts(8, 8, 4, 2), tmp_path / "m"))
+    operators = {node.op_type for model in models for node in model.graph.node}
+    assert "Gather" in operators
+    assert "ScatterND" not in operators
+
+
+@pytest.mark.parametrize("operation", [ops.TopK(2), ops.Read()], ids=["top_k", "read"])
+def test_no_overflow_reaches_the_kernel_that_ranks(operation):
+    """An index from it could lie outside the row, and to read or write there would end every model on the card."""
+    builder = GraphBuilder(4)
+    model = standard_model(builder.finish(builder.add(operation, "x")), Tensors({}), is_sequence=False).proto
+    (ranking,) = [node for node in model.graph.node if node.op_type == "TopK"]
+    model.graph.output[0].CopyFrom(onnx.ValueInfoProto(name=ranking.input[0]))
+    feeds = {"x": np.array([[np.nan, -np.inf, 1, -2]], "f4"), "chosen": np.full((1, 2), -1)}
+    session = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    assert np.isfinite(session.run(None, {each.name: feeds[each.name] for each in model.graph.input})).all()
 
 
 def test_sparse_coders_are_placed_on_cuda(play, tmp_path):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from ffnserve_ir.weight_formats import FORMATS
+from tests.cuda.scenarios import share_sessions
 from tests.cuda.stand_in import WHEEL
 from tests.support import RAW, command, computed, row_error, rows, served
 
@@ -68,12 +69,24 @@ def check_mixed_load(server, modules):
         list(pool.map(lambda seed: check_one_request(server, modules, seed), range(300)))
 
 
-def waits():
+def waits(for_weights=False):
     """Every line of the engine at which a stream or the host waits, as its file and its number."""
     for path in sorted(PACKAGE.glob("engine/cuda/*.py")):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("wait_for", "synchronize"):
-                yield pytest.param(path.relative_to(PACKAGE), node.lineno, id=ast.unparse(node.func))
+        for definition in ast.parse(path.read_text()).body:
+            if (getattr(definition, "name", "") == "_Weights") != for_weights:
+                continue
+            for node in ast.walk(definition):
+                if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("wait_for", "synchronize"):
+                    yield pytest.param(path.relative_to(PACKAGE), node.lineno, id=ast.unparse(node.func))
+
+
+def without_line(path, line, folder):
+    """The variables with which a process uses a copy of the server that lacks it."""
+    broken = shutil.copytree(PACKAGE, folder / PACKAGE.name) / path
+    lines = broken.read_text().splitlines()
+    lines[line - 1] = re.sub(r"\S.*", "pass", lines[line - 1])
+    broken.write_text("\n".join(lines))
+    return {"PYTHONPATH": f"{folder}:{WHEEL}"}
 
 
 def test_mixed_concurrent_load_gets_pytorchs_numbers(environment, linear):
@@ -92,25 +105,27 @@ def test_mixed_concurrent_load_gets_pytorchs_numbers(environment, linear):
     assert 0 < busy < computing
 
 
-def test_the_engine_has_three_waits():
-    assert len(list(waits())) == 3
+def test_the_engine_has_three_waits_for_a_batch_and_one_for_weights():
+    assert (len(list(waits())), len(list(waits(for_weights=True)))) == (3, 1)
 
 
 @pytest.mark.parametrize(("path", "line"), list(waits()))
 def test_without_any_one_wait_that_load_fails_and_so_does_loading(environment, linear, tmp_path, path, line):
     folder, modules = linear
-    broken = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name) / path
-    lines = broken.read_text().splitlines()
-    lines[line - 1] = re.sub(r"\S.*", "pass", lines[line - 1])
-    broken.write_text("\n".join(lines))
-    env = environment | BUSY_CARD | {"PYTHONPATH": f"{tmp_path}:{WHEEL}"}
-
+    env = environment | BUSY_CARD | without_line(path, line, tmp_path)
     unchecked = (sys.executable, "-c", WITHOUT_CHECKS_AT_LOAD, "serve", "--port", "0")
     with served(folder, *ON_CUDA, command=unchecked, env=env) as server, pytest.raises(AssertionError):
         check_mixed_load(server, modules)
     done = command("serve", folder, "--port", 0, *ON_CUDA, env=env)
     assert done.returncode == 1
     assert "come back from it wrong" in done.stderr
+
+
+@pytest.mark.parametrize(("path", "line"), list(waits(for_weights=True)))
+def test_without_the_wait_for_weights_a_second_layer_is_wrong(play, two_stages, tmp_path, path, line):
+    """The first is saved by its new sessions, each of which waits for the whole card."""
+    with pytest.raises(AssertionError, match="in assert_right"):
+        play(share_sessions, *two_stages, **BUSY_CARD, **without_line(path, line, tmp_path))
 
 
 def test_each_encoding_of_16_bits_and_its_faults(environment, linear):
@@ -164,7 +179,7 @@ def test_without_a_card_cuda_exits_and_auto_says_why(repository, wheel):
 
 def test_auto_warns_if_it_leaves_a_card_unused(environment, repository):
     with served(repository / "own", env=environment | {"PYTHONPATH": ""}) as server:
-        assert re.search("WARNING using the CPU on a machine with an NVIDIA card.*cuda extra", "".join(server.log))
+        assert re.search("WARNING using the CPU on a machine with an NVIDIA GPU.*cuda extra", "".join(server.log))
 
 
 def test_a_card_that_the_wheel_has_no_code_for_is_named(environment, repository):

@@ -111,14 +111,17 @@ inline void check_on_device(const void *address, size_t size) {
     if (size && side_of(address, size) != DEVICE) fputs("stand-in: that is not device memory\n", stderr), abort();
 }
 
+// The driver rounds an allocation above 1 MiB up to a multiple of 2 MiB.
+inline size_t taken(size_t size, Side side) { return side == DEVICE && size > 1 << 20 ? size + -size % (2 << 20) : size; }
+
 inline int allocate(void **out, size_t size, Side side) {
     LOCKED;
     long &used = counter(side == DEVICE ? "device bytes" : "pinned bytes");
-    if (side == DEVICE && used + size > total_bytes()) return OUT_OF_MEMORY;
+    if (side == DEVICE && used + taken(size, side) > total_bytes()) return OUT_OF_MEMORY;
     if (posix_memalign(out, 256, size)) return OUT_OF_MEMORY;
     if (side == DEVICE) memset(*out, 0x3F, size);  // In every float type these are plausible numbers, and wrong ones.
     card().blocks[(char *)*out] = {size, side};
-    used += size;
+    used += taken(size, side);
     counter("allocations")++;
     return SUCCESS;
 }
@@ -129,7 +132,7 @@ inline int release(void *address) {
     if (!address) return SUCCESS;
     run_everything();
     Block block = card().blocks.at((char *)address);
-    counter(block.side == DEVICE ? "device bytes" : "pinned bytes") -= block.size;
+    counter(block.side == DEVICE ? "device bytes" : "pinned bytes") -= taken(block.size, block.side);
     card().blocks.erase((char *)address);
     free(address);
     return SUCCESS;

@@ -18,9 +18,12 @@ int cuDeviceGetAttribute(int *value, int attribute, int) {
 int cuDevicePrimaryCtxRetain(void **context, int) { return put(context, (void *)&card()); }
 
 // As with the real driver, a thread that has not chosen a context is refused.
-static thread_local void *current_context;
+static thread_local void *current_context, *outer_context;
 #define IN_CONTEXT(call) (current_context ? call : 201)
 int cuCtxSetCurrent(void *context) { return put(&current_context, context); }
+int cuCtxGetCurrent(void **context) { return put(context, current_context); }
+int cuCtxPushCurrent(void *context) { outer_context = current_context; return cuCtxSetCurrent(context); }
+int cuCtxPopCurrent(void **context) { *context = current_context; return cuCtxSetCurrent(outer_context); }
 int cuMemGetInfo(size_t *spare, size_t *total) {
     LOCKED;
     *total = total_bytes();
@@ -29,7 +32,7 @@ int cuMemGetInfo(size_t *spare, size_t *total) {
 }
 int cuMemAlloc(void **out, size_t size) { return IN_CONTEXT(allocate(out, size, DEVICE)); }
 int cuMemAllocHost(void **out, size_t size) { return IN_CONTEXT(allocate(out, size, PINNED)); }
-int cuMemFree(void *address) { return IN_CONTEXT(release(address)); }
+int cuMemFree(void *address) { return IN_CONTEXT(release(address) ?: health()); }
 int cuMemcpyHtoDAsync(void *to, void *from, size_t size, void *stream) {
     check_on_device(to, size);
     return IN_CONTEXT(copy(to, from, size, stream));

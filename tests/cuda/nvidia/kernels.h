@@ -57,7 +57,13 @@ const struct { const char *name; int from, to; } CASTS[] = {
     {"_UnaryElementWiseIfNS_8BFloat16ENS0_7OP_Cast", FP32, BF16},
 };
 struct Dimensions { unsigned x, y, z; };
-static thread_local void *configured_stream;
+struct Configuration { Dimensions grid, block; void *stream; };
+static thread_local Configuration configured;
+
+inline bool is_valid(Dimensions grid, Dimensions block) {
+    size_t threads = size_t(block.x) * block.y * block.z;
+    return grid.x && grid.y && grid.z && grid.x < 1u << 31 && std::max(grid.y, grid.z) < 1 << 16 && threads && threads <= 1024;
+}
 
 extern "C" {
 int cublasCreate_v2(Handle **out) { LOCKED; counter("handles")++; return put(out, new Handle); }
@@ -88,12 +94,18 @@ int cublasSgemm_v2(Handle *handle, int turn_a, int turn_b, int m, int n, int k, 
 // Code that nvcc has compiled launches its kernels through these.
 void __cudaRegisterFunction(void *, void *kernel, char *, const char *name) { LOCKED; kernel_names()[kernel] = name; }
 int __cudaGetKernel(void **out, void *kernel) { return put(out, kernel); }
-int __cudaPushCallConfiguration(Dimensions, Dimensions, size_t, void *stream) { return put(&configured_stream, stream); }
-int __cudaPopCallConfiguration(Dimensions *, Dimensions *, size_t *, void **stream) { return put(stream, configured_stream); }
-int __cudaLaunchKernel(void *kernel, Dimensions, Dimensions, void **arguments, size_t, void *stream) {
+int __cudaPushCallConfiguration(Dimensions grid, Dimensions block, size_t, void *stream) {
+    return put(&configured, {grid, block, stream});
+}
+int __cudaPopCallConfiguration(Dimensions *grid, Dimensions *block, size_t *, void **stream) {
+    *grid = configured.grid, *block = configured.block;
+    return put(stream, configured.stream);
+}
+int __cudaLaunchKernel(void *kernel, Dimensions grid, Dimensions block, void **arguments, size_t, void *stream) {
     LOCKED;
     counter("launches")++;
     const char *name = kernel_names()[kernel];
+    if (!is_valid(grid, block)) fprintf(stderr, "stand-in: a card would refuse this launch of %s\n", name), abort();
     if (capability() / 10 == 10) return SUCCESS;  // The wheel has no code for such a card.
     for (auto cast : CASTS)
         if (name && strstr(name, cast.name) && !counter("skip arithmetic")) {

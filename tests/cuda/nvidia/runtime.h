@@ -1,4 +1,6 @@
 // The runtime, as onnxruntime uses it.
+#include <climits>
+
 extern "C" {
 int cudaGetDeviceCount(int *count) { return put(count, 1); }
 int cudaGetDevice(int *index) { return put(index, 0); }
@@ -7,8 +9,14 @@ const char *cudaGetErrorString(int status) { return status == OUT_OF_MEMORY ? "o
 int cudaGetDeviceProperties(int *words) {
     memset(words, 0, 1008);
     for (int word = 80; word <= 86; word++) words[word] = 1024;
+    words[83] = INT_MAX, words[84] = words[85] = 65535;
     words[77] = 32, words[90] = capability() / 10, words[91] = capability() % 10;
     return SUCCESS;
+}
+// cub asks which architecture its kernels were compiled for. As 32-bit words, the answer is at 8 and 9.
+int cudaFuncGetAttributes(int *words, void *) { words[8] = words[9] = capability(); return SUCCESS; }
+int cudaDeviceGetAttribute(int *value, int attribute, int) {
+    return put(value, attribute == 75 ? capability() / 10 : attribute == 76 ? capability() % 10 : 1024);
 }
 int cudaMemGetInfo(size_t *spare, size_t *total) { *spare = *total = total_bytes(); return SUCCESS; }
 int cudaMalloc(void **out, size_t size) { return allocate(out, size, DEVICE); }
@@ -17,7 +25,19 @@ int cudaHostAlloc(void **out, size_t size, int) { return allocate(out, size, PIN
 int cudaFree(void *address) { return release(address); }
 int cudaFreeHost(void *address) { return release(address); }
 
-int cudaMemcpyAsync(void *to, void *from, size_t size, int, void *stream) { return copy(to, from, size, stream); }
+// No kernel counts each expert's rows here. On its way to the host, that count shares `pairs` among the `busy experts`.
+int cudaMemcpyAsync(void *to, void *from, size_t size, int, void *stream) {
+    LOCKED;
+    long experts = counter("experts"), busy = counter("busy experts"), pairs = counter("pairs");
+    if (experts && size == 8 * experts && side_of(from, size) == DEVICE && side_of(to, size) != DEVICE) {
+        counter("copies of counts")++;
+        enqueue(stream, [=] {
+            for (long expert = 0; expert < experts; expert++)
+                ((long *)from)[expert] = expert < busy ? (pairs + expert) / busy : 0;
+        });
+    }
+    return copy(to, from, size, stream);
+}
 // Even this may return before the bytes are on the card, unless they come from pinned memory.
 int cudaMemcpy(void *to, void *from, size_t size, int) {
     LOCKED;
