@@ -101,6 +101,7 @@ class Linear(Operation):
     outputs: int
     precision: Precision = "fp32"
     weigh: bool = False
+    transposed: bool = False  # It is then x W, with no bias, and `outputs` counts the matrix's inputs.
 
     @property
     def hides_overflow(self) -> bool:

@@ -34,7 +34,7 @@ class KernelBackend:
     def compile(self, graphs: Sequence[Graph], tensors: Tensors, is_sequence: bool) -> Compiled:
         weights = Weights(self._runner.compiler, self._runner.pool.helpers + 1, tensors)
         lowered = [_Lowering(self._runner, graph, weights) for graph in graphs]
-        weights.fill_experts()
+        weights.finish()
         programs = [KernelProgram(self._runner, each.graph, each.steps, each.products, is_sequence) for each in lowered]
         return Compiled(programs, weights.readers())
 
@@ -64,8 +64,8 @@ class _Lowering:
             self._add(elementwise, count=y.rows, y=y, expression=Expression(), source=source)
 
     def _add_fused(self, group: Group) -> None:
-        y, (expression, names) = self._buffers[group.nodes[-1].name], group.expression(self.graph)
-        epilogue = {"y": y, "expression": expression, **{key: self._operand(name) for key, name in names.items()}}
+        y, (expression, operands) = self._buffers[group.nodes[-1].name], group.expression(self.graph)
+        epilogue = {"y": y, "expression": expression, **{key: self._operand(name) for key, name in operands.items()}}
         if not group.products:
             return self._add(elementwise, count=y.rows, **epilogue)
         _, op, (source, *choices) = group.products[0]
@@ -81,9 +81,10 @@ class _Lowering:
             x, rows_of_tokens = self._buffers.scratch(x.width, y.rows_per_token), x
             self._add(pairs.dispatch, x=rows_of_tokens, pairs=x, weigh=op.weigh, **self._sorted(*choices))
         linear = self._weights.linear(self.graph, group.products)
-        self.products += linear.weights * y.rows_per_token
+        names = [node.op.weight for node in group.products if isinstance(node.op, ops.Linear)]
+        self.products += len(names) * x.width * y.width * y.rows_per_token
         blocks = self._blocks if choices else None
-        self.steps += linear.steps(x, self._buffers.scratch, self._is_often_zero(source), blocks, epilogue)
+        self.steps += linear.steps(names, x, self._buffers.scratch, self._is_often_zero(source), blocks, epilogue)
 
     def _add_single(self, node: Node) -> None:
         y, inputs, weights = self._buffers[node.name], [self._buffers[name] for name in node.inputs], self._weights

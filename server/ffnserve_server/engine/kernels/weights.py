@@ -30,7 +30,8 @@ class Weights:
         return None if name is None else self._arrays[name, shape]
 
     def bias(self, name: str | None, width: int) -> Array | None:
-        return None if self._tensors.bias(name, width) is None else self.vector(f"{name}.bias", width)
+        is_there = (f"{name}.bias", (width,)) in self._arrays or self._tensors.bias(name, width) is not None
+        return self.vector(f"{name}.bias", width) if is_there else None
 
     def spatial(self, op: ops.Spatial) -> tuple[Array, Array | None]:
         weight = self.vector(f"{op.weight}.weight", op.length, op.length)
@@ -40,27 +41,36 @@ class Weights:
     def pack_together(self, graph: Graph, first: Node, second: Node) -> bool:
         if not (isinstance(first.op, ops.Linear) and isinstance(second.op, ops.Linear)):
             return False
-        is_alike = (first.inputs, first.op.weigh) == (second.inputs, second.op.weigh)
-        return is_alike and self._format(graph, first) == self._format(graph, second)
+        if (
+            (first.inputs, first.op.weigh) != (second.inputs, second.op.weigh)
+            or first.op.transposed
+            or second.op.transposed
+        ):
+            return False
+        if held := self._holding(graph, first) or self._holding(graph, second):
+            return held.names == (first.op.weight, second.op.weight)
+        return self._format(graph, first) == self._format(graph, second)
 
     def linear(self, graph: Graph, nodes: Sequence[Node]) -> Linear:
-        """Experts' matrices stay empty until `fill_experts`."""
+        """Experts' matrices stay empty until `finish`. A matrix that is held already may lie beside another."""
         names = tuple(node.op.weight for node in nodes if isinstance(node.op, ops.Linear))
         result, inputs = graph.types[nodes[0].name], graph.types[nodes[0].inputs[0]].width
-        if (key := (names, result.width, inputs, result.experts)) not in self._linears:
-            storage = self._format(graph, nodes[0])
-            self._linears[key] = Linear(self._compiler, self._threads, storage, *key)
-            if not result.experts:
-                self._linears[key].fill(0, self._tensors)
-        return self._linears[key]
+        if held := self._holding(graph, nodes[0]):
+            return held
+        key = names, result.width, inputs, result.experts
+        linear = self._linears[key] = Linear(self._compiler, self._threads, self._format(graph, nodes[0]), *key)
+        if not result.experts:
+            linear.fill(0, self._tensors)
+        return linear
 
-    def fill_experts(self) -> None:
-        """Reads each expert's file once, and holds only one at a time."""
+    def finish(self) -> None:
+        """Reads the experts, one at a time, and lets the tensors go. Later graphs can use only what is held."""
         linears = [linear for linear in self._linears.values() if linear.experts]
         for number in range(linears[0].experts if linears else 0):
             if tensors := self._tensors.of_expert(number):
                 for linear in linears:
                     linear.fill(number, tensors)
+        self._tensors, self._an_expert = Tensors({}), None
 
     def readers(self) -> dict[tuple[str, bool], MatrixReader]:
         return {
@@ -68,6 +78,13 @@ class Weights:
             for linear in self._linears.values()
             for side, name in enumerate(linear.names)
         }
+
+    def _holding(self, graph: Graph, node: Node) -> Linear | None:
+        assert isinstance(node.op, ops.Linear)
+        result, sides = graph.types[node.name], (node.op.outputs, graph.types[node.inputs[0]].width)
+        shape = (*(sides[::-1] if node.op.transposed else sides), result.experts)
+        found = (each for key, each in self._linears.items() if node.op.weight in key[0] and key[1:] == shape)
+        return next(found, None)
 
     def _format(self, graph: Graph, node: Node) -> WeightFormat:
         assert isinstance(node.op, ops.Linear)

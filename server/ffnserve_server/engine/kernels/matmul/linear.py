@@ -44,7 +44,6 @@ class Linear:
         # The panels of a gate and of its values take turns, as they are read.
         self._panels = memory.allocate((experts or 1, self._columns, len(names), self._slices), layout.slice_type)
         self._biases = memory.allocate((experts or 1, self._columns, len(names), layout.width), np.float32)
-        self.weights = len(names) * outputs * inputs  # Each expert has this many.
 
     def fill(self, expert: int, tensors: Tensors) -> None:
         """Raises ValueError if the tensors do not fit."""
@@ -64,18 +63,20 @@ class Linear:
 
     def steps(
         self,
+        names: Sequence[str],
         x: Buffer,
         scratch: Callable[[int, int], Buffer],
         often_zero: bool,
         blocks: Buffer | None,
         epilogue: dict[str, Any],
     ) -> list[Step]:
-        """`epilogue` has y, and the expression and operands that make it from the products.
+        """The products with `names`, which are all of its matrices or one. `epilogue` has y, and the expression and
+        operands that make it from the products.
 
         With `blocks`, x and y have a row for each pair of a token and an expert, and that table says whose they are.
         """
         layout, step = self._layout, partial(Step, self._compiler)
-        steps, fired = [], None
+        steps, fired, side = [], None, self.names.index(names[0])
         if layout.format.is_integer:
             codes = scratch(self._slices * code_words(layout), x.rows_per_token)
             steps.append(step(round_inputs, count=x.rows, x=x, codes=codes, layout=layout))
@@ -95,10 +96,11 @@ class Linear:
             inputs=self._inputs,
             rows_per_block=block_rows,
             layout=layout,
-            panels=self._panels,
-            biases=self._biases,
+            panels=self._panels[:, :, side:],
+            biases=self._biases[:, :, side:],
+            held=len(self.names),
             multiply_address=self._compiler.function(multiply, MULTIPLY_PARAMETERS, layout),
-            gated=len(self.names) == 2,
+            gated=len(names) == 2,
             fired=fired,
             blocks=blocks,
             **epilogue,

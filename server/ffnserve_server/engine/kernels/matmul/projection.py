@@ -97,6 +97,7 @@ def project(
     layout: Layout,
     panels: Pointer,
     biases: Pointer,
+    held: Value,
     multiply_address: Value,
     gated: bool,
     fired: Rows | None,
@@ -104,7 +105,7 @@ def project(
     expression: Expression,
     **operands: Operand,
 ) -> None:
-    """y = expression(x W + b). If gated, the panels of W alternate between the gate and what it multiplies."""
+    """y = expression(x W + b). The panels of `held` matrices take turns, and this uses the first or, if gated, two."""
     width, sides, tokens = layout.width, 1 + gated, tasks.frame[Slot.TOKENS]
     columns, block_count = y.width.ceil_div(width), tokens.ceil_div(rows_per_block)
     panel_bytes = inputs.ceil_div(layout.slice_inputs) * layout.slice_type.itemsize
@@ -118,7 +119,7 @@ def project(
             expert, first, rows = (blocks.at(block).viewed(I32)[word].to(I64) for word in range(BLOCK_WORDS))
         is_dense = code.constant(1) > 0 if fired is None else _any_list_is_full(code, fired, first, rows)
         for side in range(sides):
-            number = (expert * columns + column) * sides + side
+            number = (expert * columns + column) * held + side
             panel, bias = panels.viewed(I8) + number * panel_bytes, (biases + number * width).load(width)
             for row in code.range(0, rows):
                 (sums[side] + row * width).store(bias)
