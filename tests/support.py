@@ -62,6 +62,13 @@ def computed(module, x):
         return module(torch.tensor(x)).numpy()
 
 
+def by_autograd(function, x, grad_y, dtype="f8"):
+    with torch.enable_grad():
+        x = torch.tensor(x.astype(dtype), requires_grad=True)
+        function(x).backward(torch.tensor(grad_y.astype(dtype)))
+    return x.grad.numpy()
+
+
 def row_error(actual, expected):
     """The worst relative error of a row, each judged by its own size."""
     actual, expected = np.asarray(actual, "float64"), np.asarray(expected, "float64")

@@ -68,5 +68,6 @@ class AsyncClient:
     describe = _awaited(Client.describe)
     transform = _awaited(Client.transform)
     neurons = _awaited(Client.neurons)
+    gradient = _awaited(Client.gradient)
     experts = _awaited(Client.experts)
     neuron = _awaited(Client.neuron)

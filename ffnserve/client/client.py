@@ -127,18 +127,47 @@ class Client:
         Example:
             y = client.transform("gpt2", x, layer=3, part="mlp", scale={17: 2.0})
         """
-        packed, name = pack_any(x), _name(layer)
+        call = CallOptions(model, _name(layer), part, _pairs(edit), "", _pairs(scale), _pairs(add))
+        return self._rows_for(call, pack_any(x), fingerprint)
 
+    def gradient(
+        self,
+        model: str,
+        x: Any,
+        grad_y: Any,
+        layer: Layer = None,
+        part: str = "block",
+        *,
+        edit: Edit = None,
+        scale: Edit = None,
+        add: Edit = None,
+        fingerprint: str | None = None,
+    ) -> Any:
+        """What autograd would give x: [..., tokens, d_in] and [..., tokens, d_out] -> [..., tokens, d_in].
+
+        Args:
+            model, x, layer, part, edit, scale, add, fingerprint: As for `transform`.
+            grad_y: The gradient of what `transform` gives for these.
+
+        Example:
+            grad_x = client.gradient("gpt2", x, grad_y, layer=3, part="mlp")
+        """
+        call = CallOptions(model, _name(layer), part, _pairs(edit), "", _pairs(scale), _pairs(add), backward=True)
+        return self._rows_for(call, pack_any(x), fingerprint, pack_any(grad_y))
+
+    def _rows_for(self, call: CallOptions, x: Packed, fingerprint: str | None, grad_y: Packed | None = None) -> Any:
         def run(info: Info) -> Array:
-            call = CallOptions(model, name, part, _pairs(edit), info["fingerprint"], _pairs(scale), _pairs(add))
-            info = as_seen_by(part, info)
+            pinned, (packed, info) = (
+                call._replace(fingerprint=info["fingerprint"]),
+                _as_sent(x, grad_y, call.part, info),
+            )
             width = info["layers"][-1]["d_out"]
             y = np.empty((len(packed.rows), width), _wire_type(packed))
             for span, rows, lengths in _split_rows(packed, info, width * y.itemsize):
-                self._with_retries(self._transport.transform, call, rows, lengths, y[span])
+                self._with_retries(self._transport.transform, pinned, rows, lengths, y[span])
             return y
 
-        return packed.restore(self._with_one_version(model, name, fingerprint, run))
+        return x.restore(self._with_one_version(call.model, call.layer, fingerprint, run))
 
     def neurons(
         self,
@@ -149,6 +178,7 @@ class Client:
         *,
         top_k: int | None = None,
         neurons: Sequence[int] | None = None,
+        grad_y: Any = None,
         edit: Edit = None,
         scale: Edit = None,
         add: Edit = None,
@@ -160,20 +190,29 @@ class Client:
             model, x, layer, part, edit, scale, add, fingerprint: As for `transform`.
             top_k: How many of each token's activations to give, by absolute value. Defaults to 10.
             neurons: The neurons to give, in place of `top_k`.
+            grad_y: As for `gradient`. With it, each value is an attribution: the activation times its gradient.
 
         Example:
             indices, values = client.neurons("gpt2", x, layer=3, top_k=5)
         """
-        packed, name = pack_any(x), _name(layer)
+        given, gradients, name = pack_any(x), None if grad_y is None else pack_any(grad_y), _name(layer)
         choice = Choice(None if top_k is None else int(top_k), None if neurons is None else list(map(int, neurons)))
 
         def run(info: Info) -> Neurons:
             call = CallOptions(model, name, part, _pairs(edit), info["fingerprint"], _pairs(scale), _pairs(add))
+            packed, info = (given, info) if gradients is None else _as_sent(given, gradients, part, info)
             count = len(neurons) if neurons is not None else min(top_k or 10, info["layers"][0]["d_hidden"] or 1)
             shape = len(packed.rows), max(count, 1)
             indices, values = np.empty(shape, np.int64), np.empty(shape, FLOAT32)
             for span, rows, _ in _split_rows(packed, info, shape[1] * _JSON_PAIR_BYTES):
-                self._with_retries(self._transport.neurons, call, choice, rows, indices[span], values[span])
+                self._with_retries(
+                    self._transport.neurons,
+                    call._replace(backward=bool(gradients)),
+                    choice,
+                    rows,
+                    indices[span],
+                    values[span],
+                )
             return Neurons(packed.restore(indices), packed.restore(values))
 
         return self._with_one_version(model, name, fingerprint, run)
@@ -267,6 +306,24 @@ def as_seen_by(part: str, info: Info) -> Info:
         return info
     side = "d_out" if part == "up" else "d_in"
     return info | {"layers": [layer | {side: layer["d_hidden"] or layer[side]} for layer in info["layers"]]}
+
+
+def _as_sent(x: Packed, grad_y: Packed | None, part: str, info: Info) -> tuple[Packed, Info]:
+    """The rows, each followed by any gradient, and the description with the widths that travel."""
+    info = as_seen_by(part, info)
+    if grad_y is None:
+        return x, info
+    d_in, d_out = info["layers"][0]["d_in"], info["layers"][-1]["d_out"]
+    if x.lengths != grad_y.lengths or (len(x.rows) and (x.rows.shape[1], grad_y.rows.shape[1]) != (d_in, d_out)):
+        raise InvalidRequestError(
+            f"x has rows of {list(x.rows.shape)} and grad_y of {list(grad_y.rows.shape)}; "
+            f'they must have the same tokens, and model "{info["name"]}" takes width {d_in} and gives {d_out}',
+            "wrong_width",
+            422,
+        )
+    dtype = x.rows.dtype if x.rows.dtype == grad_y.rows.dtype else FLOAT32
+    rows = np.concatenate([x.rows, grad_y.rows], axis=1, dtype=dtype, casting="unsafe")
+    return x._replace(rows=rows), info | {"layers": [info["layers"][0] | {"d_in": d_in + d_out, "d_out": d_in}]}
 
 
 def _pause(attempt: int) -> None:

@@ -7,6 +7,7 @@ it exists. Kernels check no bounds, so `result` must refuse any inputs that do n
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
+from .functions import FUNCTIONS
 from .routing import Routing
 from .weight_formats import FORMATS, Precision
 
@@ -22,21 +23,6 @@ class Type(NamedTuple):
     @property
     def token_values(self) -> int:
         return self.width * (self.pairs or 1)
-
-
-class Function(NamedTuple):
-    arguments: int = 1
-    hides_overflow: bool = True  # An infinite argument can give a finite result.
-
-
-FUNCTIONS = {
-    **dict.fromkeys(("add", "sub", "mul"), Function(2, hides_overflow=False)),
-    **dict.fromkeys(("div", "max", "min"), Function(2)),
-    "where_above": Function(4),  # The third argument where the first is above the second, and else the fourth
-    **dict.fromkeys(("abs", "sqrt"), Function(hides_overflow=False)),
-    **dict.fromkeys(("relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "elu", "softplus"), Function()),
-    **dict.fromkeys(("sigmoid", "tanh", "erf"), Function()),
-}
 
 
 @dataclass(frozen=True)
@@ -128,13 +114,13 @@ class Norm(Operation):
 
 @dataclass(frozen=True)
 class Sum(Operation):
-    """The sum of each row."""
+    """The sum of each row, or of each pair."""
 
     hides_overflow = False
 
     def result(self, *inputs: Type) -> Type:
-        _width(*inputs)
-        return Type(1)
+        _require(len(inputs) == 1 and (inputs[0].pairs > 0 or _width(*inputs) > 0))
+        return inputs[0]._replace(width=1)
 
 
 @dataclass(frozen=True)
@@ -186,6 +172,18 @@ class Route(Operation):
         self.routing.check(experts := _width(*inputs), self.top_k)
         _require(self.routing.choice_bias == (self.choice_bias is not None))
         return Type(2 * self.top_k, experts=experts)
+
+
+@dataclass(frozen=True)
+class Dispatch(Operation):
+    """From rows and choices, each token's row for each of its pairs. With `weigh`, it is times the expert's weight."""
+
+    weigh: bool = False
+    hides_overflow = False
+
+    def result(self, *inputs: Type) -> Type:
+        x, choices = inputs
+        return _pairs(choices, _width(x))
 
 
 @dataclass(frozen=True)
@@ -243,6 +241,7 @@ class Edit(Operation):
 
     first: int
     total: int
+    offsets: bool = True  # A gradient takes only the factors.
     hides_overflow = False
 
     def result(self, *inputs: Type) -> Type:

@@ -8,16 +8,17 @@ from .operations import Concat, Edit, Read, Spread
 
 Part = Literal["block", "mlp"]
 Half = Literal["up", "down"]
+Gives = Literal["output", "neurons", "experts", "gradient", "attributions"]
 
 
 class Variant(NamedTuple):
     part: Part | Half
     edits: bool = False
-    gives: Literal["output", "neurons", "experts"] = "output"
+    gives: Gives = "output"
 
 
 def variants(graph: Graph) -> dict[Variant, Graph]:
-    """Every variant that this layer has."""
+    """Every variant that this layer has, but for those of `gradients.py`."""
     parts: dict[Part, Graph] = {"block": graph, **({"mlp": between(graph, *graph.mlp)} if graph.mlp else {})}
     found = {}
     for name, part in parts.items():

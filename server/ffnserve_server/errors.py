@@ -45,3 +45,8 @@ def unknown_layer(name: str, layer: str, layers: str) -> RequestError:
 
 def layer_required(name: str, layers: str) -> RequestError:
     return RequestError("layer_required", f"name a layer of model {quoted(name)}; its layers are {layers}")
+
+
+def files_changed() -> RequestError:
+    message = "the model's files have changed since it was loaded; ask again once the server has the new ones"
+    return RequestError("wrong_fingerprint", message)

@@ -15,6 +15,7 @@ from torch import nn
 from ffnserve_export.frontends.blocks import convert_feed_forward
 from ffnserve_export.frontends.converter import Options
 from ffnserve_export.rounding.codes import stored
+from ffnserve_ir.gradients import gradient
 from ffnserve_ir.rewrites import Variant, variants
 from ffnserve_ir.tensors import Tensors
 from ffnserve_ir.weight_formats import FORMATS
@@ -59,14 +60,16 @@ def rigged(target=HOST, side="last"):
 class Compiled(NamedTuple):
     programs: dict
     matrices: dict
+    backward: object  # It compiles the whole layer's gradient.
 
 
 def compiled(graph, tensors, threads=1, engine="auto", is_sequence=False):
     graphs = variants(graph)
     backend = Cpu(threads, engine).backend_for(graph, is_only_layer=False)
     assert (backend.name == "kernels") == (engine == "auto")
-    programs, matrices = backend.compile(list(graphs.values()), tensors, is_sequence)
-    return Compiled(dict(zip(graphs, programs, strict=True)), matrices)
+    programs, matrices, extend = backend.compile(list(graphs.values()), tensors, is_sequence)
+    extend = extend or (lambda later: backend.compile([later], tensors, False).programs[0])
+    return Compiled(dict(zip(graphs, programs, strict=True)), matrices, lambda: extend(gradient(graph)))
 
 
 @torch.no_grad()
@@ -102,6 +105,11 @@ def run(layer, x, part="block", **extras):
     return layer.programs[Variant(part, "places" in extras, "neurons" if "chosen" in extras else "output")].run(
         rows, **extras
     )
+
+
+def run_backward(layer, x, grad_y):
+    rows = memory.allocate((len(x), x.shape[1] + grad_y.shape[1]), np.float32)
+    return layer.backward().run(np.concatenate([x, grad_y], axis=1, out=rows))
 
 
 def hidden_layer(layer, x, d_hidden, part="block", **extras):

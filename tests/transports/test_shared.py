@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from ffnserve import FfnserveError
-from tests.support import Hold, computed, queued, row_error, rows, until
+from tests.support import Hold, by_autograd, computed, queued, row_error, rows, until
 from tests.transports.ways import REMOTE, WAYS, WIRED, opened
 
 every_way = pytest.mark.parametrize("name", WAYS)
@@ -63,6 +63,12 @@ def test_a_layer_a_part_and_an_edit_are_obeyed(way, modules):
     assert row_error(way.send("block", x, layer="0", part="mlp"), computed(mlp, x)) < 1e-5
     with mlp.down_proj.register_forward_pre_hook(lambda _, given: given[0].index_fill(-1, torch.tensor([3]), 4.5)):
         assert row_error(way.send("block", x, part="mlp", edit=((3, 4.5),)), computed(mlp, x)) < 1e-5
+
+
+def test_a_gradient_is_autograds(way, modules):
+    x, grad_y = rows(70, 8), rows(70, 8, seed=1)
+    grad_x = way.send("block", np.concatenate([x, grad_y], axis=1), gradient=True)
+    assert row_error(grad_x, by_autograd(modules["block"], x, grad_y, "f4")) < 1e-5
 
 
 def test_float16_comes_back_as_float16_or_is_refused(way):

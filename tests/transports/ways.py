@@ -74,10 +74,13 @@ class ByClient(Way):
         super().__init__(service)
         self.transport = transport
 
-    def send(self, model, x, layer=None, part="block", lengths=None, edit=(), fingerprint=None):
+    def send(self, model, x, layer=None, part="block", lengths=None, edit=(), fingerprint=None, gradient=False):
         out = np.empty((len(x), 3 if model == "narrow" else 8), x.dtype)
         self.transport.transform(
-            CallOptions(model, layer, part, edit, fingerprint or self.fingerprint(model)), x, lengths, out
+            CallOptions(model, layer, part, edit, fingerprint or self.fingerprint(model), backward=gradient),
+            x,
+            lengths,
+            out,
         )
         return out
 

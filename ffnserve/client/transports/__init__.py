@@ -23,6 +23,7 @@ class CallOptions(NamedTuple):
     fingerprint: str
     scale: Pairs = ()
     add: Pairs = ()
+    backward: bool = False  # Each row is then an input followed by the gradient of its output.
 
     def edits(self) -> dict[str, Pairs]:
         """The edits that are given, by the names of their options."""

@@ -72,13 +72,15 @@ class HttpTransport:
         return self._get(f"{_path(model, layer)}/neurons/{index}", lambda found: found["index"] == index)
 
     def transform(self, call: CallOptions, rows: Array, lengths: Sequence[int] | None, out: Array) -> None:
-        target = _target(call, "transform", WIRE_TYPES[rows.dtype])
+        target = _target(call, "gradient" if call.backward else "transform", WIRE_TYPES[rows.dtype])
         if lengths is not None:
             target += f"&lengths={','.join(map(str, lengths))}"
         self._post(target, rows, out.nbytes, out)
 
     def neurons(self, call: CallOptions, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
         target = _target(call, "neurons", WIRE_TYPES[rows.dtype])
+        if call.backward:
+            target += "&by=attribution"
         if choice.top_k is not None:
             target += f"&top_k={choice.top_k}"
         if choice.neurons is not None:

@@ -17,7 +17,7 @@ from ffnserve_server.core.settings import Settings
 from ffnserve_server.errors import RequestError
 from ffnserve_server.protocols.arrays import ArrayCall
 from ffnserve_server.protocols.descriptions import ModelInfo, ModelList, Neuron
-from ffnserve_server.protocols.options import CommonOptions, ExpertOptions, NeuronOptions, Options
+from ffnserve_server.protocols.options import CommonOptions, ExpertOptions, GradientOptions, NeuronOptions, Options
 from ffnserve_server.protocols.status import STATUSES
 from ffnserve_server.runtime.embedded import EmbeddedService
 
@@ -99,10 +99,13 @@ class InProcessTransport:
         return Neuron.of(model, self._service_with(model).model(model), layer, index).model_dump(mode="json")
 
     def transform(self, call: CallOptions, rows: Array, lengths: Sequence[int] | None, out: Array) -> None:
-        self._infer(call, Options, {**call.edits(), "lengths": lengths}, rows, out)
+        self._infer(
+            call, GradientOptions if call.backward else Options, {**call.edits(), "lengths": lengths}, rows, out
+        )
 
     def neurons(self, call: CallOptions, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
-        result = self._infer(call, NeuronOptions, call.edits() | choice._asdict(), rows)
+        by = "attribution" if call.backward else "activation"
+        result = self._infer(call, NeuronOptions, {**call.edits(), **choice._asdict(), "by": by}, rows)
         _fill_reading(result, indices, values)
 
     def experts(self, call: CallOptions, rows: Array, indices: Array, weights: Array) -> None:

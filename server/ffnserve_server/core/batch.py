@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ffnserve_ir.folder.files import ChangedFileError
+
 from ..engine import Array, Program
-from ..errors import RequestError, our_fault
+from ..errors import RequestError, files_changed, our_fault
 from .plan import BatchKey, Plan
 from .request import FLOAT32, NO_ROWS, Reading
 from .scheduler import Piece
@@ -50,6 +52,8 @@ def run_batch(batch: Batch) -> Failures:
     """Fills in each job's output. If the batch fails, its pieces run alone, so that only the one at fault fails."""
     try:
         return _run(batch)
+    except ChangedFileError:  # onnxruntime reads the weights again for a layer's first gradient.
+        return [(piece.job, files_changed()) for piece in batch]
     except Exception:
         if len(batch) > 1:
             return [failure for piece in batch for failure in run_batch([piece])]

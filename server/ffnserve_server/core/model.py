@@ -7,6 +7,7 @@ import numpy as np
 
 from ffnserve_ir.errors import LoadError, quoted
 from ffnserve_ir.folder.manifest import read_manifest
+from ffnserve_ir.gradients import is_differentiable
 from ffnserve_ir.rewrites import Variant
 from ffnserve_ir.selection import available_layers, describe_layers
 from ffnserve_ir.weight_formats import FORMATS, TF32_TOLERANCE
@@ -17,6 +18,8 @@ from ..errors import RequestError, layer_required, unknown_layer
 from .plan import Plan, check_fingerprint
 from .request import Request
 from .weights import WeightInspector
+
+_OPAQUE = "is an opaque ONNX model: it has an operation that export could not lift, or its folder is of an old format"
 
 
 class Model:
@@ -57,16 +60,13 @@ class Model:
 
     def plan(self, request: Request) -> Plan:
         check_fingerprint(request, self.manifest)
-        reading, is_sequence = request.reading, self.manifest.kind == "sequence"
-        variant = Variant(
-            request.part, any(request.edits), "output" if not reading else "experts" if reading.experts else "neurons"
-        )
+        variant, is_sequence = request.variant, self.manifest.kind == "sequence"
         if is_sequence and request.layer is None and self.whole and variant == Variant("block"):
             return Plan(request, self.manifest, self.whole, None)
         layer = self.named_or_only(request.model, request.layer)
-        if variant not in layer.programs:
+        if (program := layer.program(variant)) is None:
             raise self._lacks(request, layer, variant)
-        return Plan(request, self.manifest, layer.programs[variant], None if is_sequence else layer)
+        return Plan(request, self.manifest, program, None if is_sequence else layer)
 
     def named_or_only(self, name: str, layer: str | None) -> LoadedLayer:
         if layer is None and not self.whole:
@@ -77,17 +77,22 @@ class Model:
         """Says why the layer has no such variant."""
         name, (part, edits, gives) = request.model, variant
         where, is_half = f"layer {layer.spec.name} of model {quoted(name)}", part in ("up", "down")
+        if request.backward and not is_differentiable(layer.spec.graph):
+            reason = "mixes tokens" if self.manifest.kind == "sequence" else _OPAQUE
+            return RequestError("no_gradient", f"{where} has no gradient, since it {reason}")
         if gives == "experts" and not is_half:
             mixtures = [other for other, loaded in self.layers.items() if loaded.spec.mixture]
             others = f"; these layers are: {describe_layers(mixtures)}" if mixtures else ""
             return RequestError("not_mixture", f"{where} is not a mixture of experts{others}")
-        if not (is_half or edits or gives == "neurons"):
+        if not (is_half or edits or request.reading):
             return RequestError("unknown_part", f"model {quoted(name)} has no part {quoted(part)}; it has only block")
         self.hidden_layer(name, request.layer)
         if layer.spec.mixture:
             return RequestError("unknown_part", f"{where} is a mixture of experts, which has only block and mlp")
-        if gives != "output":
-            return RequestError("bad_option", f"part {part} is only for transform; here, give block or mlp")
+        if request.reading:
+            return RequestError(
+                "bad_option", f"part {part} is only for transform and gradient; here, give block or mlp"
+            )
         if edits:
             return RequestError("bad_option", "part down takes no edit, scale or add; change the rows that you send")
         return RequestError("unknown_part", f"{where} has no part down, since its output needs its input too")

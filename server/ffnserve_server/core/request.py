@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ffnserve_ir.rewrites import Half, Part
+from ffnserve_ir.rewrites import Gives, Half, Part, Variant
 
 from ..engine import Array
 
@@ -53,6 +53,15 @@ class Request:
     reading: Reading | None
     fingerprint: str | None  # The model must still have this one.
     timeout: float | None  # It counts in seconds from admission, and cannot extend the server's own.
+    # Each row is then an input followed by the gradient of its output. A reading gives activation times gradient.
+    backward: bool = False
+
+    @property
+    def variant(self) -> Variant:
+        gives: Gives = "gradient" if self.backward else "output"
+        if self.reading:
+            gives = "experts" if self.reading.experts else "attributions" if self.backward else "neurons"
+        return Variant(self.part, any(self.edits), gives)
 
 
 @dataclass(slots=True)

@@ -45,6 +45,8 @@ class Compiled(NamedTuple):
     programs: Sequence[Program]
     # The matrices that the backend can give back, by their names and by whether they are routed experts'.
     matrices: Mapping[tuple[str, bool], MatrixReader]
+    # If the backend can, this compiles another graph of the layer on the weights that it holds.
+    extend: Callable[[Graph], Program] | None = None
 
 
 class Backend(Protocol):

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,17 +11,25 @@ import numpy as np
 from ffnserve_ir.errors import LoadError
 from ffnserve_ir.folder.files import ChangedFileError, read_array, read_tensors
 from ffnserve_ir.folder.manifest import Layer
+from ffnserve_ir.gradients import attributions, gradient, is_differentiable
+from ffnserve_ir.graph import Graph
 from ffnserve_ir.matrix import Matrix
 from ffnserve_ir.operations import Linear
-from ffnserve_ir.rewrites import Variant, variants
+from ffnserve_ir.rewrites import Gives, Variant, variants
 from ffnserve_ir.tensors import Tensors
 
 from ..forks import delay_forks
-from .device import Array, Device, Program
+from .deferred import DeferredProgram
+from .device import Array, Backend, Device, Program
 from .heap import release_free_pages
 from .onnx.backend import SessionProgram
 
 _READING = threading.Lock()
+# Each has its rewrite, and what the layer must be able to give without it.
+_BACKWARD: dict[Gives, tuple[Callable[[Graph], Graph], Gives]] = {
+    "gradient": (gradient, "output"),
+    "attributions": (attributions, "neurons"),
+}
 
 
 def row_errors(actual: Array, expected: Array) -> Array:
@@ -55,14 +63,24 @@ class LoadedLayer:
         backend, graphs = device.backend_for(spec.graph, is_only_layer), variants(spec.graph)
         different = list(dict.fromkeys(graphs.values()))
         try:
-            programs, self._matrices = backend.compile(different, spec.tensors(folder, experts), is_sequence)
+            programs, self._matrices, extend = backend.compile(different, spec.tensors(folder, experts), is_sequence)
         except ChangedFileError:
             raise
         except ValueError as error:
             raise LoadError(f"layer {spec.name} is not usable: {error}") from error
         self.engine = backend.name
         self.programs = {variant: programs[different.index(graph)] for variant, graph in graphs.items()}
+        self._compile = extend or functools.partial(_compile_afresh, backend, spec, folder)
         release_free_pages()
+
+    def program(self, variant: Variant) -> Program | None:
+        """None if the layer has no such variant."""
+        if variant not in self.programs and variant.gives in _BACKWARD and is_differentiable(self.spec.graph):
+            rewrite, needed = _BACKWARD[variant.gives]
+            if like := self.programs.get(variant._replace(gives=needed)):
+                graph = rewrite(variants(self.spec.graph)[variant._replace(gives="output")])
+                self.programs.setdefault(variant, DeferredProgram(graph, self._compile, like))
+        return self.programs.get(variant)
 
     def neuron_weights(self, expert: int) -> NeuronWeights:
         """A dense layer has only expert 0. Raises ValueError if its neurons have no plain weights."""
@@ -131,6 +149,12 @@ class LoadedLayer:
         found = reader.run(x, chosen=chosen, **edits)
         if found[:, -1].tolist() != [[end - 1, value] for end in ends] or (np.abs(found[:, 0, 1]) < -value).any():
             raise LoadError(f"layer {self.spec.name} does not read back an edit to one of its {d_hidden} neurons")
+
+
+def _compile_afresh(backend: Backend, spec: Layer, folder: Path, graph: Graph) -> Program:
+    program = backend.compile([graph], spec.tensors(folder), False).programs[0]
+    release_free_pages()
+    return program
 
 
 def _run_in_flight(program: Program, x: Array) -> list[Array]:

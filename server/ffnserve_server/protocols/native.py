@@ -1,4 +1,4 @@
-"""The inference routes of /v1: `transform`, `neurons` and `experts`."""
+"""The inference routes of /v1: `transform`, `gradient`, `neurons` and `experts`."""
 
 import numpy as np
 
@@ -26,11 +26,15 @@ from .compression import EXPECTED_RATIO, compression_of, inflate
 from .embeddings import Embeddings, Expected
 from .json_writing import LIST_BYTES, NUMBER_BYTES
 from .messages import Body, Head, Reply, result_headers
-from .options import CommonOptions, ExpertOptions, NeuronOptions, Options, parse_options
+from .options import CommonOptions, ExpertOptions, GradientOptions, NeuronOptions, Options, parse_options
 
 
 def transform(service: Service, head: Head, model: str, layer: str | None = None) -> "NativeCall":
     return NativeCall(service, head, model, layer, parse_options(Options, head.query))
+
+
+def gradient(service: Service, head: Head, model: str, layer: str | None = None) -> "NativeCall":
+    return NativeCall(service, head, model, layer, parse_options(GradientOptions, head.query))
 
 
 def neurons(service: Service, head: Head, model: str, layer: str | None = None) -> "NativeCall":

@@ -10,7 +10,7 @@ from ffnserve_ir.errors import quoted
 
 from ..core.ticket import Ticket
 from ..errors import RequestError, too_large
-from .options import Count, Options, hold_parsed, validated
+from .options import Count, GradientOptions, Options, hold_parsed, validated
 
 _NOT_IMPLEMENTED = ("sequence_id", "shared_memory_region", "classification")
 MAX_FIELD_BYTES = 1 << 18
@@ -41,7 +41,10 @@ class Envelope(BaseModel):
         given["timeout"] = _seconds(given["timeout"])
         if isinstance(given["lengths"], int):
             given["lengths"] = [given["lengths"]]
-        return validated(Options, {name: value for name, value in given.items() if value is not None})
+        if (gradient := self.parameters.get("gradient", False)) not in (True, False):
+            raise RequestError("bad_option", f"parameter gradient is {quoted(gradient)}; it must be a boolean")
+        kind = GradientOptions if gradient else Options
+        return validated(kind, {name: value for name, value in given.items() if value is not None})
 
     def layer(self) -> str | None:
         layer = self.parameters.get("layer")

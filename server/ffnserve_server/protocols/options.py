@@ -90,7 +90,11 @@ class CommonOptions(BaseModel):
             reading=self._reading(),
             fingerprint=self.fingerprint,
             timeout=self.timeout,
+            backward=self._is_backward(),
         )
+
+    def _is_backward(self) -> bool:
+        return False
 
     def _edits(self) -> Edits:
         return Edits()
@@ -115,7 +119,16 @@ class Options(CommonOptions):
         return Edits(self.edit or (), self.scale or (), self.add or ())
 
 
+class GradientOptions(Options):
+    def _is_backward(self) -> bool:
+        return True
+
+
 class NeuronOptions(Options):
+    by: Literal["activation", "attribution"] = Field(
+        "activation",
+        description="`attribution` is activation times gradient. Each row is then followed by its output's gradient",
+    )
     top_k: int | None = Field(None, ge=1, description="The largest by absolute value, descending; 10 unless given")
     neurons: Counts | None = Field(None, min_length=1, description="These neurons, in place of top_k")
 
@@ -124,6 +137,9 @@ class NeuronOptions(Options):
         if self.top_k and self.neurons:
             raise ValueError("give either top_k or neurons, not both")
         return self
+
+    def _is_backward(self) -> bool:
+        return self.by == "attribution"
 
     def _reading(self) -> Reading:
         return Reading(self.neurons or (), self.top_k or _DEFAULT_TOP_K)

@@ -23,6 +23,7 @@ STATUSES = {
     "no_hidden_layer": 422,
     "not_gmlp": 422,
     "not_mixture": 422,
+    "no_gradient": 422,
     "wrong_key": 422,
     "wrong_shape": 422,
     "wrong_width": 422,

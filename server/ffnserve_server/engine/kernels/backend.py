@@ -33,10 +33,14 @@ class KernelBackend:
 
     def compile(self, graphs: Sequence[Graph], tensors: Tensors, is_sequence: bool) -> Compiled:
         weights = Weights(self._runner.compiler, self._runner.pool.helpers + 1, tensors)
-        lowered = [_Lowering(self._runner, graph, weights) for graph in graphs]
+
+        def compiled(graph: Graph) -> KernelProgram:
+            lowered = _Lowering(self._runner, graph, weights)
+            return KernelProgram(self._runner, graph, lowered.steps, lowered.products, is_sequence)
+
+        programs = list(map(compiled, graphs))
         weights.finish()
-        programs = [KernelProgram(self._runner, each.graph, each.steps, each.products, is_sequence) for each in lowered]
-        return Compiled(programs, weights.readers())
+        return Compiled(programs, weights.readers(), compiled)
 
 
 class _Lowering:
@@ -84,7 +88,10 @@ class _Lowering:
         names = [node.op.weight for node in group.products if isinstance(node.op, ops.Linear)]
         self.products += len(names) * x.width * y.width * y.rows_per_token
         blocks = self._blocks if choices else None
-        self.steps += linear.steps(names, x, self._buffers.scratch, self._is_often_zero(source), blocks, epilogue)
+        if op.transposed:
+            self.steps.append(linear.transposed_step(op.weight, x, blocks, epilogue))
+        else:
+            self.steps += linear.steps(names, x, self._buffers.scratch, self._is_often_zero(source), blocks, epilogue)
 
     def _add_single(self, node: Node) -> None:
         y, inputs, weights = self._buffers[node.name], [self._buffers[name] for name in node.inputs], self._weights
@@ -94,7 +101,7 @@ class _Lowering:
                 gain, bias = weights.vector(name and f"{name}.weight", x.width), weights.bias(name, x.width)
                 self._add(rows.normalise, x=x, y=y, centred=kind == "layer", eps=float(eps), gain=gain, bias=bias)
             case ops.Sum():
-                self._add(rows.sum_row, x=x, y=y)
+                self._add(rows.sum_row, count=y.rows, x=x, y=y)
             case ops.Softmax(log):
                 self._add(rows.softmax, x=x, y=y, log=log)
             case ops.Slice(start, stop):
@@ -106,13 +113,15 @@ class _Lowering:
             case ops.TopK(keep, groups):
                 self._copy(x, y)
                 self._add(neurons.keep_largest, hidden=y, keep=keep, group_size=y.width // groups)
-            case ops.Edit(first, total):
+            case ops.Edit(first, total, offsets):
                 tables = self._sorted(node.inputs[1]) if inputs[1:] else {"choices": None, "places": None}
                 self._copy(x, y)
-                self._add(pairs.edit, ALL_ROWS, hidden=y, first=first, total=total, **tables)
+                self._add(pairs.edit, ALL_ROWS, hidden=y, first=first, total=total, offsets=offsets, **tables)
             case ops.Route(_, rule, name):
                 scratch, bias = self._buffers.scratch(routing.SCRATCH_ROWS * x.width), weights.vector(name, x.width)
                 self._add(routing.choose_experts, logits=x, scratch=scratch, choices=y, rule=rule, choice_bias=bias)
+            case ops.Dispatch(weigh):
+                self._add(pairs.dispatch, x=x, pairs=y, weigh=weigh, **self._sorted(node.inputs[1]))
             case ops.Combine(weigh):
                 self._add(pairs.combine, pairs=x, y=y, weigh=weigh, **self._sorted(node.inputs[1]))
             case ops.Spread():

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ffnserve_ir.operations import FUNCTIONS
+from ffnserve_ir.functions import FUNCTIONS
 
 from . import activations
 from .codegen.code import Code, Span

@@ -39,10 +39,10 @@ class KernelProgram:
     def __init__(self, runner: Runner, graph: Graph, steps: Sequence[Step], products: int, is_sequence: bool) -> None:
         """`products` counts its multiplications for each token. If it reads neurons, its steps give them all."""
         self.device, self.is_sequence, self.takes_out = runner.device, is_sequence, not is_sequence
-        self.d_in, self.d_out, self._d_hidden = graph.d_in, graph.d_out, graph.d_hidden
+        self.d_in, self.d_out = graph.d_in, graph.d_out
         self._runner, self._steps, self._products = runner, steps, products
         self._reads = any(isinstance(node.op, Read) for node in graph.nodes)
-        self._edits = any(isinstance(node.op, Edit) for node in graph.nodes)
+        self._edited_neurons = max((op.total for _, op, _ in graph.nodes if isinstance(op, Edit)), default=0)
         self._longest = min((op.length for _, op, _ in graph.nodes if isinstance(op, Spatial)), default=math.inf)
         self._list = np.array([*(address_of(step.record) for step in steps), 0], np.int64)
         self._address = address_of(self._list)
@@ -64,7 +64,7 @@ class KernelProgram:
             if tokens > self._reserved_tokens:
                 runner.workspace.reserve({buffer for step in self._steps for buffer in step.buffers}, tokens)
                 self._reserved_tokens = tokens
-            if self._edits:
+            if self._edited_neurons:
                 self._post_edits(tokens, extras)
             if self.is_sequence:
                 self._post_lengths(x.shape[:2], extras)
@@ -77,7 +77,7 @@ class KernelProgram:
         """The arrays are put back in `extras`, which keeps them alive during the call."""
         places = extras["places"] = np.ascontiguousarray(extras["places"], np.int64)
         changes = extras["changes"] = np.ascontiguousarray(extras["changes"], np.float32)
-        if changes.shape != (places.size, 2) or not ((places >= 0) & (places < tokens * self._d_hidden)).all():
+        if changes.shape != (places.size, 2) or not ((places >= 0) & (places < tokens * self._edited_neurons)).all():
             raise ValueError("an edit is outside the hidden layer")
         posted = places.size, address_of(places), address_of(changes)
         self._runner.workspace.frame[Slot.EDIT_COUNT : Slot.EDIT_CHANGES + 1] = posted

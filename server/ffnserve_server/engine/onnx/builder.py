@@ -120,6 +120,12 @@ class OnnxBuilder:
         y = self.node("MatMulNBits", x, *codes, accuracy_level=4, **sizes)
         return self.node("Add", y, *biases) if biases else y
 
+    def transposed_product(self, x: str, name: str, matrix: StoredMatrix) -> str:
+        """[rows, outputs] -> [rows, inputs], in float32."""
+        return self.node(
+            "Gemm", x, self.weight(f"{name}.weight", matrix.values() if matrix.format.group else matrix.weight)
+        )
+
     def finish(self, opsets: Iterable[tuple[str, int]] = (("", OPSET),)) -> OnnxModel:
         contrib = {_CONTRIB: 1} if any(node.domain == _CONTRIB for node in self.graph.node) else {}
         imports = [helper.make_opsetid(*each) for each in (contrib | dict(opsets)).items()]

@@ -59,6 +59,12 @@ class Choices:
         products = op("Concat", *filter(None, map(product, range(self._count), split)), axis=0)
         return op("Reshape", op("Gather", products, places), [-1, self.top_k * outputs])
 
+    def repeat(self, x: str, width: int, weigh: bool) -> str:
+        """Rows -> pairs"""
+        op = self._op
+        factors = op("Unsqueeze", self.weights, [2]) if weigh else [[1.0]] * self.top_k
+        return op("Reshape", op("Mul", op("Unsqueeze", x, [1]), factors), [-1, self.top_k * width])
+
     def combine(self, pairs: str, width: int, weigh: bool) -> str:
         op = self._op
         # Even unused, the weights carry an overflow of the router.

@@ -75,7 +75,9 @@ class Lowering:
                 y = op("RMSNormalization", x, gain, epsilon=float(eps))
                 return op("Add", y, *bias) if bias else y
             case ops.Sum():
-                return op("ReduceSum", x, [1])
+                return op(
+                    "ReduceSum", op("Reshape", x, [-1, self._types[node.name].pairs or 1, width]), [2], keepdims=0
+                )
             case ops.Softmax(log):
                 return op("LogSoftmax" if log else "Softmax", x)
             case ops.Concat():
@@ -87,6 +89,8 @@ class Lowering:
                 return op("Reshape", op("ScatterElements", op("Mul", grouped, 0.0), kept, values, axis=1), [-1, width])
             case ops.Route(_, _, name):
                 return route(builder, x, node.op, width, self._vector(name, width) if name else None)
+            case ops.Dispatch(weigh):
+                return self._choices_of(node).repeat(x, width, weigh)
             case ops.Combine(weigh):
                 return self._choices_of(node).combine(x, width, weigh)
             case ops.Spread():
@@ -111,6 +115,10 @@ class Lowering:
         builder, kind, name = self._builder, self._types[node.inputs[0]], linear.weight
 
         def product(tensors: Tensors, prefix: str, rows: str) -> str:
+            if linear.transposed:
+                # Gradients are often too small for 16 bits, so a rounded matrix is widened under a second name.
+                label = prefix + name + ("" if linear.precision == "fp32" else "/widened")
+                return builder.transposed_product(rows, label, tensors.matrix(name, kind.width, linear.outputs))
             matrix = tensors.matrix(name, linear.outputs, kind.width)
             return builder.product(rows, prefix + name, matrix, tensors.bias(name, linear.outputs))
 
@@ -118,16 +126,14 @@ class Lowering:
             tensors = self._tensors.of_expert(number)
             return tensors and product(tensors, f"experts.{number}.", rows)
 
+        precision = "fp32" if linear.transposed else linear.precision
         if len(node.inputs) == 1:
-            return self._rounded_result(product(self._tensors, "", builder.rounded(x, linear.precision)), linear)
+            return builder.rounded(product(self._tensors, "", builder.rounded(x, precision)), precision)
         choices, key = self._choices_of(node), (x, linear.weigh)
         if key not in self._dispatched:
             self._dispatched[key] = choices.dispatch(x, kind, linear.weigh)
-        pairs = builder.rounded(self._dispatched[key], linear.precision)
-        return self._rounded_result(choices.multiply(pairs, linear.outputs, of_expert), linear)
-
-    def _rounded_result(self, y: str, product: ops.Linear | ops.Spatial) -> str:
-        return self._builder.rounded(y, product.precision)
+        pairs = builder.rounded(self._dispatched[key], precision)
+        return builder.rounded(choices.multiply(pairs, linear.outputs, of_expert), precision)
 
     @cached_property
     def _mask(self) -> str | None:
@@ -152,7 +158,7 @@ class Lowering:
         if (bias := self._tensors.bias(name, longest)) is not None:
             biases = op("Slice", builder.weight(f"{name}.bias", bias, builder.dtype(x)), [0], length)
             y = op("Add", y, op("Unsqueeze", biases, [1]))
-        return self._rounded_result(op("Reshape", y, [-1, width]), spatial)
+        return builder.rounded(op("Reshape", y, [-1, width]), spatial.precision)
 
     def _attention(self, node: Node, attention: ops.Attention, *inputs: str) -> str:
         op, widths = self._op, [self._types[name].width for name in node.inputs]
@@ -177,6 +183,7 @@ class Lowering:
         """A spare value in front of the rows takes the edits of other neurons, and of experts that were not chosen."""
         op, cast, kind = self._op, self._builder.cast, self._types[node.name]
         places, factors, offsets = self._edits
+        offsets = offsets if edit.offsets else op("Mul", offsets, 0.0)
         tokens = op("Div", places, edit.total)
         # Shifted by one width, a neuron before `first` is in run 0 or below, however the division rounds.
         neurons = op("Sub", op("Sub", places, op("Mul", tokens, edit.total)), edit.first - kind.width)

@@ -15,7 +15,7 @@ from ...errors import RequestError
 from ...protocols import native, open_inference
 from ...protocols.descriptions import Error, ModelInfo, ModelList, Neuron
 from ...protocols.messages import header_pairs
-from ...protocols.options import CommonOptions, ExpertOptions, NeuronOptions, Options
+from ...protocols.options import CommonOptions, ExpertOptions, GradientOptions, NeuronOptions, Options
 from ...protocols.status import error_reply
 from . import monitoring, neurons, pages, v2_metadata
 from .asgi import as_responder
@@ -26,6 +26,7 @@ from .openapi import CHOICES, FIRING, TENSOR, V2, V2_REPLY, document, operation,
 _V2_OPERATION = operation("Infer by the Open Inference Protocol", None, V2, V2_REPLY)
 _NATIVE: dict[str, tuple[CallMaker, type[CommonOptions], dict[str, Any]]] = {
     "transform": (native.transform, Options, TENSOR),
+    "gradient": (native.gradient, GradientOptions, TENSOR),
     "neurons": (native.neurons, NeuronOptions, FIRING),
     "experts": (native.experts, ExpertOptions, CHOICES),
 }
@@ -39,6 +40,8 @@ def _native(path: str, summary: str) -> InferenceRoute:
 INFERENCE_ROUTES = [
     _native("/layers/{layer}/transform", "Run one layer"),
     _native("/transform", "Run a model's only layer, or a whole gMLP stack"),
+    _native("/layers/{layer}/gradient", "From each input followed by its output's gradient, the input's gradient"),
+    _native("/gradient", "The gradient through a model's only layer"),
     _native("/layers/{layer}/neurons", "Each token's largest or chosen hidden activations"),
     _native("/layers/{layer}/experts", "Each token's chosen experts in a mixture, heaviest first"),
     _native("/neurons", "The hidden activations of a model's only layer"),

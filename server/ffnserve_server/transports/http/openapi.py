@@ -7,6 +7,8 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from starlette.routing import compile_path
 
+from ffnserve_ir.gradients import is_differentiable
+
 from ...core.service import Service
 from ...protocols.codecs import MEDIA_TYPES
 from ...protocols.open_inference_envelope import Input, Output
@@ -119,10 +121,11 @@ def _example(service: Service, path: str) -> tuple[Schema, list[list[int]]]:
         for layer in [each for each in model.layers.values() if each.spec.mixture or "experts" not in path][:1]
         if ("{layer}" in path or model.whole)
         and ("neurons" not in path or layer.spec.d_hidden)
+        and ("gradient" not in path or is_differentiable(layer.spec.graph))
         and ("spatial" not in path or model.manifest.kind == "sequence")
     ]
     if not choices:
         return {}, []
     _, name, spec, length = min(choices, key=lambda choice: choice[0])
-    row = [int(channel < 2) for channel in range(spec.d_in)]
+    row = [int(channel < 2) for channel in range(spec.d_in + spec.d_out if "gradient" in path else spec.d_in)]
     return {"model": name, "layer": spec.name, "version": "1", "index": 0}, [row] * length

@@ -65,9 +65,10 @@ class Value:
         empty = ir.Constant(ir.VectorType(self.type, lanes), ir.Undefined)
         return Value(self.builder, self.builder.insert_element(empty, self.node, I32(0))).shuffled([0] * lanes)
 
-    def shuffled(self, order: Sequence[int]) -> "Value":
+    def shuffled(self, order: Sequence[int], other: "Value | None" = None) -> "Value":
+        """The lanes of `other` are numbered after these."""
         node, indices = self.node, ir.Constant(ir.VectorType(I32, len(order)), list(order))
-        return Value(self.builder, self.builder.shuffle_vector(node, node, indices))
+        return Value(self.builder, self.builder.shuffle_vector(node, other.node if other else node, indices))
 
     def to(self, element: Type, signed: bool = True) -> "Value":
         """The same numbers in another type. A float that becomes an integer must be a whole number."""

@@ -92,14 +92,22 @@ def spread(code: Code, tasks: Tasks, hidden: Rows, y: Rows, choices: Rows, place
 
 
 def edit(
-    code: Code, tasks: Tasks, hidden: Rows, first: Value, total: Value, choices: Rows | None, places: Rows | None
+    code: Code,
+    tasks: Tasks,
+    hidden: Rows,
+    first: Value,
+    total: Value,
+    offsets: bool,
+    choices: Rows | None,
+    places: Rows | None,
 ) -> None:
     """Applies those of the frame's edits that fall in these rows or pairs. It is one task."""
     edited = code.pointer(tasks.frame[Slot.EDIT_PLACES], I64)
     changes = code.pointer(tasks.frame[Slot.EDIT_CHANGES], F32)
     for number in code.range(0, tasks.frame[Slot.EDIT_COUNT]):
         token, neuron = edited[number] // total, edited[number] % total - first
-        run, factor, offset = neuron // hidden.width, changes[number * 2], changes[number * 2 + 1]
+        run, factor = neuron // hidden.width, changes[number * 2]
+        offset = changes[number * 2 + 1] if offsets else factor.like(0)
         for slot in code.range(0, 1 if places is None else places.width):
             wanted, row = (
                 (_expert(choices, token, slot), _place(places, token, slot)) if choices and places else (0, token)

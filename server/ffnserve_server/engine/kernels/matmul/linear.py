@@ -18,6 +18,7 @@ from .inputs import list_fired, round_inputs
 from .packing import Layout, PackedMatrix
 from .projection import BLOCK_ROWS, MULTIPLY_PARAMETERS, multiply, project
 from .tiles import code_words
+from .transposed import project_transposed, turned_layout
 
 # Reading only the weights of the neurons that fired pays while fewer than one in this many did.
 _SPARSE_SHARE = 8
@@ -84,25 +85,32 @@ class Linear:
         elif often_zero and not layout.format.group:
             fired = scratch(x.width // _SPARSE_SHARE + 2, 1)
             steps.append(step(list_fired, hidden=x, fired=fired))
+        own = {"inputs": self._inputs, "biases": self._biases[:, :, side:], "gated": len(names) == 2, "fired": fired}
+        return [*steps, self._product(project, layout, side, x, blocks, **own, **epilogue)]
+
+    def transposed_step(self, name: str, x: Buffer, blocks: Buffer | None, epilogue: dict[str, Any]) -> Step:
+        tiles = turned_layout(self._layout.lanes)
+        return self._product(project_transposed, tiles, self.names.index(name), x, blocks, **epilogue)
+
+    def _product(
+        self, generator: Callable[..., None], tiles: Layout, side: int, x: Buffer, blocks: Buffer | None, **more: Any
+    ) -> Step:
+        columns = -(-more["y"].width // tiles.width)
         # With few columns, only smaller blocks of tokens give every thread its share.
-        has_few_columns = self._threads > 1 and self._columns < _TASKS_PER_THREAD * self._threads
+        has_few_columns = self._threads > 1 and columns < _TASKS_PER_THREAD * self._threads
         block_rows = BLOCK_ROWS // 4 if has_few_columns else BLOCK_ROWS
-        product = step(
-            project,
+        return Step(
+            self._compiler,
+            generator,
             1 if blocks else block_rows,
-            self._columns,
+            columns,
             count=Slot.BLOCK_COUNT if blocks else Slot.TOKENS,
             x=x,
-            inputs=self._inputs,
             rows_per_block=block_rows,
-            layout=layout,
+            layout=self._layout,
             panels=self._panels[:, :, side:],
-            biases=self._biases[:, :, side:],
             held=len(self.names),
-            multiply_address=self._compiler.function(multiply, MULTIPLY_PARAMETERS, layout),
-            gated=len(names) == 2,
-            fired=fired,
+            multiply_address=self._compiler.function(multiply, MULTIPLY_PARAMETERS, tiles),
             blocks=blocks,
-            **epilogue,
+            **more,
         )
-        return [*steps, product]

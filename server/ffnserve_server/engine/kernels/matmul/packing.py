@@ -12,7 +12,7 @@ import numpy as np
 from ffnserve_ir.matrix import Array, StoredMatrix
 from ffnserve_ir.weight_formats import WeightFormat
 
-_PANEL_VECTORS = 4
+PANEL_VECTORS = 4
 
 
 class Layout(NamedTuple):
@@ -22,7 +22,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def fitting(cls, weight_format: WeightFormat, outputs: int, lanes: int) -> Self:
-        return cls(weight_format, _PANEL_VECTORS if outputs > 2 * lanes else 1, lanes)
+        return cls(weight_format, PANEL_VECTORS if outputs > 2 * lanes else 1, lanes)
 
     @property
     def width(self) -> int:

@@ -1,6 +1,6 @@
 """The matrix product, its bias, and what is fused after it. A task is a block of tokens times a column of panels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from ..codegen.code import Code
 from ..codegen.memory import Slot
@@ -18,7 +18,7 @@ BLOCK_WORDS = 3
 # A panel is read in runs of this many inputs, so that a run stays in the cache for all the block's tiles. Each run is
 # summed apart, which also keeps long sums accurate.
 _RUN_INPUTS = 512
-_LINE_BYTES, _PAGE_BYTES = 64, 4096
+LINE_BYTES, _PAGE_BYTES = 64, 4096
 _STREAMS = 8
 _SHORT_TILE = 4
 _FEW_INSTRUCTIONS = 6
@@ -46,7 +46,7 @@ def multiply(code: Code, layout: Layout) -> None:
         # On Zen 5 the same thrift costs up to half the speed.
         is_light = height <= 2 and instructions_per_line(layout, height) <= _FEW_INSTRUCTIONS
         runs_ahead = is_light and code.target.cpu == "znver4"
-        lines = 1 if runs_ahead else -(-size // _LINE_BYTES)
+        lines = 1 if runs_ahead else -(-size // LINE_BYTES)
         stride = code.constant(size).ceil_div(tiles * lines)
         # Zen 3 reads a fifth faster from several pages at once. Only a tile that waits for memory has time to aim so.
         waits = height <= _SHORT_TILE and instructions_per_line(layout, height) <= 2 * _FEW_INSTRUCTIONS
@@ -82,8 +82,8 @@ def multiply(code: Code, layout: Layout) -> None:
 def _scattered(code: Code, pointer: Pointer) -> Pointer:
     """Reorders the cache lines of each few pages, so that consecutive ones lie in different pages."""
     address = code.address(pointer)
-    line, first_page = address // _LINE_BYTES, address & -(_STREAMS * _PAGE_BYTES)
-    within_page = line // _STREAMS * _LINE_BYTES % _PAGE_BYTES
+    line, first_page = address // LINE_BYTES, address & -(_STREAMS * _PAGE_BYTES)
+    within_page = line // _STREAMS * LINE_BYTES % _PAGE_BYTES
     return code.pointer(first_page + line % _STREAMS * _PAGE_BYTES + within_page, I8)
 
 
@@ -106,17 +106,12 @@ def project(
     **operands: Operand,
 ) -> None:
     """y = expression(x W + b). The panels of `held` matrices take turns, and this uses the first or, if gated, two."""
-    width, sides, tokens = layout.width, 1 + gated, tasks.frame[Slot.TOKENS]
-    columns, block_count = y.width.ceil_div(width), tokens.ceil_div(rows_per_block)
+    width, sides = layout.width, 1 + gated
+    columns = y.width.ceil_div(width)
     panel_bytes = inputs.ceil_div(layout.slice_inputs) * layout.slice_type.itemsize
     sums = [code.array(F32, BLOCK_ROWS * width) for _ in range(sides)]
     for task in code.range(tasks.first, tasks.last):
-        block, column = task // columns, task % columns
-        if blocks is None:
-            expert, first = code.constant(0), block * tokens // block_count
-            rows = (block + 1) * tokens // block_count - first
-        else:
-            expert, first, rows = (blocks.at(block).viewed(I32)[word].to(I64) for word in range(BLOCK_WORDS))
+        (expert, first, rows), column = find_block(code, tasks, task // columns, rows_per_block, blocks), task % columns
         is_dense = code.constant(1) > 0 if fired is None else _any_list_is_full(code, fired, first, rows)
         for side in range(sides):
             number = (expert * columns + column) * held + side
@@ -130,12 +125,34 @@ def project(
                     for row in code.range(0, rows):
                         lists = fired.at(first + row).viewed(I32)
                         _multiply_fired(code, layout, x.at(first + row), lists, panel, sums[side] + row * width)
-        outputs = (y.width - column * width).apply("smin", width)
-        for row in code.range(0, rows):
-            for span in code.spans(outputs):
-                values = [span.load(side + row * width) for side in sums]
-                result = expression.evaluate(values, operands, first + row, column * width, span)
-                span.store(y.at(first + row) + column * width, result)
+        store_block(code, y, first, rows, column * width, width, sums, expression, operands)
+
+
+def find_block(code: Code, tasks: Tasks, block: Value, rows_per_block: Value, blocks: Rows | None) -> list[Value]:
+    """Its expert, its first row, and how many rows it has."""
+    if blocks is not None:
+        return [blocks.at(block).viewed(I32)[word].to(I64) for word in range(BLOCK_WORDS)]
+    tokens = tasks.frame[Slot.TOKENS]
+    first, last = ((block + end) * tokens // tokens.ceil_div(rows_per_block) for end in (0, 1))
+    return [code.constant(0), first, last - first]
+
+
+def store_block(
+    code: Code,
+    y: Rows,
+    first: Value,
+    rows: Value,
+    start: Value,
+    width: int,
+    sums: Sequence[Pointer],
+    expression: Expression,
+    operands: Mapping[str, Operand],
+) -> None:
+    """Each of `sums` is [rows, width], for the channels of y from `start`."""
+    for row in code.range(0, rows):
+        for span in code.spans((y.width - start).apply("smin", width)):
+            values = [span.load(side + row * width) for side in sums]
+            span.store(y.at(first + row) + start, expression.evaluate(values, operands, first + row, start, span))
 
 
 def _any_list_is_full(code: Code, fired: Rows, first: Value, rows: Value) -> Value:
@@ -161,7 +178,7 @@ def _multiply_fired(code: Code, layout: Layout, x: Pointer, fired: Pointer, pane
             index = input_at(position)
             leave_if((position > count) | (index // _RUN_INPUTS > run))
             later = panel + input_at(position + _SPARSE_PREFETCH_INPUTS) // layout.slice_inputs * slice_bytes
-            for line in range(0, slice_bytes, _LINE_BYTES):
+            for line in range(0, slice_bytes, LINE_BYTES):
                 (later + line).prefetch()
             slice_ = panel + index // layout.slice_inputs * slice_bytes
             for number, total in enumerate(totals):

@@ -10,7 +10,7 @@ from ..codegen.code import Code
 from ..codegen.step import Rows
 from ..codegen.values import F32, I16, I32, Pointer, Value, Variable, call, vector
 from .packing import Layout
-from .widening import code_values, float_weights, scales_of, zeros_of
+from .widening import code_values, float_weights, scales_of, shortfall, zeros_of
 
 _MOST_ROWS = 6
 
@@ -85,8 +85,6 @@ def _quantised_tile(code: Code, tile: Tile) -> None:
     """A checkpoint's own codes are widened to floats. Each group is summed apart, and then scaled."""
     layout, lanes, weight_format = tile.layout, code.lanes, tile.layout.format
     x = [tile.x.at(code.constant(row)) for row in range(tile.rows)]
-    # Read as an fp16, a smaller float is too small by the difference between their exponents' biases.
-    shortfall = 2.0 ** (16 - 2 ** (weight_format.exponent_bits - 1)) if weight_format.exponent_bits else 1.0
     for group in code.range(0, tile.inputs.ceil_div(weight_format.group)):
         slice_ = tile.slices + group * layout.slice_type.itemsize
         zeros = {number: zeros_of(code, layout, slice_, number).to(F32) for number in tile.vectors}
@@ -106,7 +104,7 @@ def _quantised_tile(code: Code, tile: Tile) -> None:
                 leave_if(index.equals(end))
             offset.set(offset + layout.width)
         for number in tile.vectors:
-            scales = scales_of(code, layout, slice_, number) * shortfall
+            scales = scales_of(code, layout, slice_, number) * shortfall(layout)
             for row in range(tile.rows):
                 sums = tile.sums_at(row, number)
                 sums.store(totals[row, number].fma(scales, sums.load(lanes)))

@@ -33,6 +33,11 @@ def code_values(code: Code, layout: Layout, words: Value, place: int, zeros: Val
     return _from_fp16(code, moved & (-(1 << 15) | ((1 << (bits - 1)) - 1) << (16 - bits - spare)))
 
 
+def shortfall(layout: Layout) -> float:
+    """Read as an fp16, a smaller float is too small by this factor: the difference between their exponents' biases."""
+    return 2.0 ** (16 - 2 ** (layout.format.exponent_bits - 1)) if layout.format.exponent_bits else 1.0
+
+
 def scales_of(code: Code, layout: Layout, slice_: Pointer, number: int) -> Value:
     """One vector of a slice's scales, in float32."""
     scale_type = layout.format.scale_type

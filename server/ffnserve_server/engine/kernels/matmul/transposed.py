@@ -1,0 +1,98 @@
+"""The product with a matrix's transpose, from the panels that are held for the matrix itself.
+
+A task is a block of tokens times a column of the matrix's inputs. It widens that column's weights a run at a time, and
+turns them into a small panel of float32, which the plain tiles then multiply by.
+"""
+
+from ffnserve_ir.weight_formats import FP32
+
+from ..codegen.code import Code
+from ..codegen.step import Rows, Tasks
+from ..codegen.values import F32, I8, I16, I32, Pointer, Value
+from ..expression import Expression, Operand
+from .packing import PANEL_VECTORS, Layout
+from .projection import BLOCK_ROWS, LINE_BYTES, find_block, store_block
+from .widening import code_values, float_weights, scales_of, shortfall, zeros_of
+
+# The small panel has this many of the matrix's outputs, so that it stays in the first cache.
+_RUN_OUTPUTS = 128
+
+
+def turned_layout(lanes: int) -> Layout:
+    return Layout(FP32, PANEL_VECTORS, lanes)
+
+
+def project_transposed(
+    code: Code,
+    tasks: Tasks,
+    x: Rows,
+    y: Rows,
+    rows_per_block: Value,
+    layout: Layout,
+    panels: Pointer,
+    held: Value,
+    multiply_address: Value,
+    blocks: Rows | None,
+    expression: Expression,
+    **operands: Operand,
+) -> None:
+    """y = expression(x W), where W is the first of `held` matrices whose panels take turns."""
+    lanes, width, slice_bytes = code.lanes, turned_layout(code.lanes).width, layout.slice_type.itemsize
+    columns, panel_bytes = y.width.ceil_div(width), y.width.ceil_div(layout.slice_inputs) * slice_bytes
+    sums, turned = code.array(F32, BLOCK_ROWS * width), code.array(F32, _RUN_OUTPUTS * width)
+    widened = code.array(F32, width * layout.width)
+    _clear(code, widened, code.constant(width * layout.width))
+    for task in code.range(tasks.first, tasks.last):
+        expert, first, rows = find_block(code, tasks, task // columns, rows_per_block, blocks)
+        start = task % columns * width
+        inputs = (y.width - start).apply("smin", width)
+        _clear(code, sums, rows * width)
+        for run in code.range(0, x.width, _RUN_OUTPUTS):
+            outputs = (x.width - run).apply("smin", _RUN_OUTPUTS)
+            for output in code.range(0, outputs, layout.width):
+                number = expert * x.width.ceil_div(layout.width) + (run + output) // layout.width
+                panel = panels.viewed(I8) + number * held * panel_bytes
+                _widen(code, layout, panel, start, inputs, held * panel_bytes, widened)
+                for across in code.range(0, layout.width, lanes):
+                    for down in code.range(0, inputs, lanes):
+                        square = [(widened + (down + n) * layout.width + across).load(lanes) for n in range(lanes)]
+                        for n, values in enumerate(_transposed(square)):
+                            (turned + (output + across + n) * width + down).store(values)
+            code.call(multiply_address, x.at(first) + run, x.stride, rows, outputs, turned, sums)
+        store_block(code, y, first, rows, start, width, [sums], expression, operands)
+
+
+def _clear(code: Code, values: Pointer, count: Value) -> None:
+    for start in code.range(0, count, code.lanes):
+        (values + start).store(code.constant(0, F32, code.lanes))
+
+
+def _widen(
+    code: Code, layout: Layout, panel: Pointer, start: Value, inputs: Value, to_next_panel: Value, widened: Pointer
+) -> None:
+    """Writes a panel's weights for some inputs as [inputs, layout.width], and prefetches the next panel's."""
+    lanes, weight_format = code.lanes, layout.format
+    for offset in code.range(0, inputs, layout.word_inputs):
+        slice_ = panel + (start + offset) // layout.slice_inputs * layout.slice_type.itemsize
+        word = (start + offset) % layout.slice_inputs // layout.word_inputs
+        words = slice_.viewed(I16 if layout.word_bits == 16 else I32) + word * layout.width
+        for line in range(0, layout.width * layout.word_bits // 8, LINE_BYTES):
+            (words.viewed(I8) + to_next_panel + line).prefetch()
+        for number in range(layout.vectors):
+            if weight_format.group:
+                codes, zeros = (words + number * lanes).load(lanes), zeros_of(code, layout, slice_, number).to(F32)
+                scales = scales_of(code, layout, slice_, number) * shortfall(layout)
+                places = [code_values(code, layout, codes, n, zeros) * scales for n in range(layout.word_inputs)]
+            else:
+                places = [float_weights(code, layout, slice_, number, n) for n in range(layout.word_inputs)]
+            for place, weights in enumerate(places):
+                (widened + (offset + place) * layout.width + number * lanes).store(weights)
+
+
+def _transposed(square: list[Value]) -> list[Value]:
+    """Interleaving the first half of the rows with the second, once for each bit of their number, transposes them."""
+    lanes, half = len(square), len(square) // 2
+    orders = [[start + n // 2 + n % 2 * lanes for n in range(lanes)] for start in (0, half)]
+    for _ in range(lanes.bit_length() - 1):
+        square = [square[n].shuffled(order, square[n + half]) for n in range(half) for order in orders]
+    return square
