@@ -16,6 +16,8 @@ import pytest
 import torch
 
 from ffnserve import Client, InvalidRequestError, LocalClient, ModelChangedError, NotFoundError, offload
+from ffnserve_server.engine.kernels.program import KernelProgram
+from ffnserve_server.runtime import direct
 from tests.judges import small_model
 from tests.support import ROOT, Hold, computed, hosted, row_error, rows, until
 
@@ -207,3 +209,31 @@ def test_ctrl_c_ends_the_call_and_no_more_of_it_runs(repository, monkeypatch, po
         hold.release()
         assert client.transform("block", np.ones((2, 8))).shape == (2, 8)
         assert hold.batches == [(16,), (2,)]
+
+
+def test_a_quick_call_that_comes_again_runs_on_its_callers_thread_and_keeps_every_check(
+    repository, modules, monkeypatch
+):
+    threads, run, x = [], KernelProgram.run, rows(4, 8)
+
+    def noted(*arguments, **named):
+        threads.append(threading.current_thread())
+        return run(*arguments, **named)
+
+    monkeypatch.setattr(direct, "_QUICK_SECONDS", 10)
+    with LocalClient(repository / "narrow") as client:
+        monkeypatch.setattr(KernelProgram, "run", noted)
+        for each in (x, x[::2], x.astype("f2"), x.astype("f2")):
+            assert row_error(client.transform("narrow", each), computed(modules["narrow"], each.astype("f4"))) < 1e-3
+        assert [thread is threading.current_thread() for thread in threads] == [False, True, False, True]
+        assert np.array_equal(client.transform("narrow", x[:3]), client.transform("narrow", rows(9, 8))[:3])
+        for bad, code in [
+            (x * np.nan, "non_finite_input"),
+            (np.sign(x) * np.float32(3e38), "non_finite_result"),
+            (x[:, :4], "wrong_width"),
+        ]:
+            with pytest.raises(InvalidRequestError) as refusal:
+                client.transform("narrow", bad)
+            assert refusal.value.code == code
+        with pytest.raises(ModelChangedError):
+            client.transform("narrow", x, fingerprint="0" * 32)

@@ -36,7 +36,7 @@ def infer_request(model, x, request_id="", **parameters):
     request = service_pb2.ModelInferRequest(model_name=model, id=request_id, raw_input_contents=[x.tobytes()])
     request.inputs.add(name="embeddings", datatype=f"FP{8 * x.itemsize}", shape=x.shape)
     for name, value in parameters.items():
-        request.parameters[name].string_param = value
+        setattr(request.parameters[name], "bool_param" if value is True else "string_param", value)
     return request
 
 

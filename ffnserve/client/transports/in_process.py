@@ -99,9 +99,8 @@ class InProcessTransport:
         return Neuron.of(model, self._service_with(model).model(model), layer, index).model_dump(mode="json")
 
     def transform(self, call: CallOptions, rows: Array, lengths: Sequence[int] | None, out: Array) -> None:
-        self._infer(
-            call, GradientOptions if call.backward else Options, {**call.edits(), "lengths": lengths}, rows, out
-        )
+        given: dict[str, Any] = call.edits() | ({} if lengths is None else {"lengths": lengths})
+        self._infer(call, GradientOptions if call.backward else Options, given, rows, out)
 
     def neurons(self, call: CallOptions, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
         by = "attribution" if call.backward else "activation"

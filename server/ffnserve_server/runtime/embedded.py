@@ -18,6 +18,7 @@ from ..core.settings import Settings
 from ..core.ticket import Ticket, new_request_id
 from ..errors import RequestError
 from ..protocols.arrays import ArrayCall
+from .direct import DirectCalls
 from .lifecycle import Resolver, drain, load, maintain
 
 _running = weakref.WeakSet["EmbeddedService"]()
@@ -30,7 +31,7 @@ class EmbeddedService:
 
     def __init__(self, settings: Settings, resolve: Resolver) -> None:
         self.service = Service(settings)
-        self.is_open = True
+        self.is_open, self._direct = True, DirectCalls(self.service)
         self._lock = threading.Lock()  # It keeps a call from being posted after the loop was told to stop.
         self._loop = uvloop.new_event_loop()
         self._stopping = asyncio.Event()
@@ -46,6 +47,8 @@ class EmbeddedService:
 
     def infer(self, call: ArrayCall) -> Result:
         """Raises RequestError. If the wait is interrupted, as by Ctrl-C, no more is spent on the call."""
+        if self.is_open and (result := self._direct.answer(call)):
+            return result
         outcomes = SimpleQueue[Result | RequestError]()
         tickets: list[Ticket] = []
 
@@ -70,6 +73,8 @@ class EmbeddedService:
             raise
         if isinstance(outcome, RequestError):
             raise RequestError(outcome.code, str(outcome))  # Raising this one would tie it to the frame that holds it.
+        with suppress(RequestError):  # The model may have been replaced since.
+            self._direct.learn(call, outcome)
         return outcome
 
     def stop(self) -> None:
@@ -84,6 +89,8 @@ class EmbeddedService:
         self.stop()
         if self._thread.is_alive():
             self._thread.join()
+            with self._direct.running:
+                pass
 
     def _post(self, callback: Callable[[], None]) -> None:
         with self._lock:
