@@ -18,9 +18,11 @@ from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import GMLP, Block, FeedForward, MixtureOfExperts, Routing
 from ffnserve_models.blocks.feed_forward import ACTIVATIONS, GATED, PLACEMENTS
 from ffnserve_models.blocks.sparse import NORMALISATIONS, SparseCoder, SparseMLP
+from ffnserve_server import openmp
 from ffnserve_server.engine import row_errors
 from ffnserve_server.engine.kernels.codegen.compiler import Compiler
 from ffnserve_server.engine.kernels.codegen.target import Target
+from ffnserve_server.engine.pool import Pool
 from tests.kernels.rig import (
     HOST,
     NEON,
@@ -231,3 +233,15 @@ def test_a_feature_that_the_cpus_name_implies_is_not_used_if_the_host_lacks_it(m
     adding = "define <16 x float> @f(<16 x float> %x) { %y = fadd <16 x float> %x, %x  ret <16 x float> %y }"
     assembly = Compiler(Target.host())._machine.emit_assembly(binding.parse_assembly(adding))
     assert "addps" in assembly and "vaddps" not in assembly
+
+
+@pytest.mark.skipif(not openmp.runtime(), reason="this PyTorch does not use GNU's OpenMP")
+@pytest.mark.parametrize("team", [2, 3, 5])
+def test_a_borrowed_openmp_team_gives_the_same_bits_and_ours_stays_asleep(team, monkeypatch):
+    x = rows(50, 70)
+    with rigged():
+        layer, _ = on_kernels(randomised(FeedForward(70, 300, "swiglu")), threads=2)
+        expected = run(layer, x)
+        monkeypatch.setattr(Pool, "lend", lambda *_: pytest.fail("our own threads were woken"))
+        monkeypatch.setattr(openmp.loan, "threads", team)
+        assert all(np.array_equal(run(layer, x), expected) for _ in range(20))

@@ -53,7 +53,7 @@ class DirectCalls:
             return None
         try:
             started = monotonic()
-            if not all_finite(x := np.require(rows, FLOAT32, "CA")):
+            if not all_finite(x := np.require(rows, FLOAT32, ["C", "A"])):
                 return None
             if out.dtype is FLOAT32 and program.takes_out:
                 program.run(x, out=out)

@@ -9,6 +9,7 @@ import numpy as np
 from ffnserve_ir.graph import Graph
 from ffnserve_ir.operations import Edit, Read, Spatial
 
+from ... import openmp
 from ..device import Array, Device, Rows, joined
 from ..pool import Pool
 from .activations import MAGNITUDE_BITS
@@ -68,9 +69,12 @@ class KernelProgram:
                 self._post_edits(tokens, extras)
             if self.is_sequence:
                 self._post_lengths(x.shape[:2], extras)
-            if helpers:
+            run = runner.threads.run
+            if helpers and openmp.loan.threads > helpers:
+                run = runner.threads.run_on_team
+            elif helpers:
                 runner.pool.lend(runner.threads)
-            runner.threads.run(self._address, tokens, address_of(x), address_of(y), helpers)
+            run(self._address, tokens, address_of(x), address_of(y), helpers)
         return _read_neurons(y, extras["chosen"]) if self._reads else y
 
     def _post_edits(self, tokens: int, extras: dict[str, Array]) -> None:

@@ -7,10 +7,11 @@ never waits for a helper to wake, and one that wakes too late does no harm. None
 
 import ctypes
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
+from ... import openmp
 from .codegen.code import Code
 from .codegen.compiler import Compiler
 from .codegen.memory import Slot, address_of
@@ -20,6 +21,7 @@ from .codegen.values import ADDRESS, I64, Pointer, Value
 # These are the words of the shared state. Those that threads write often are a cache line apart.
 _UNCLAIMED, _UNFINISHED, _RUNNING = 0, 16, 32
 _STEP, _TASKS, _THREADS, _FRAME = 48, 49, 50, 51
+_ARRIVALS, _STEPS = 52, 53  # These two are for a borrowed team.
 _WANTED, _GENERATION = 64, 65  # The mutex guards these two.
 _MUTEX, _CONDITION = 80, 96
 _STATE_WORDS = 112
@@ -44,6 +46,19 @@ class NativeThreadPool:
         # It takes the address of a list of steps that ends in 0, the tokens, x's and y's addresses, and the helpers.
         self.run = compiled(_lead, 5)
         self._help, self._dismiss = compiled(_help, 1), compiled(_dismiss, 0)
+        self._compiler, self._address = compiler, ctypes.c_void_p(state)
+
+    @cached_property
+    def _member(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self._compiler.function(_team_member, (ADDRESS,)))
+
+    def run_on_team(self, steps: int, tokens: int, x: int, y: int, helpers: int) -> None:
+        """Like `run`, on the OpenMP threads that the caller has lent."""
+        state, library = self._state, openmp.runtime()
+        assert library is not None
+        self._frame[: Slot.OUTPUT + 1] = tokens, x, y
+        state[_THREADS], state[_RUNNING], state[_ARRIVALS], state[_STEPS] = helpers + 1, 1, 0, steps
+        library.GOMP_parallel(self._member, self._address, openmp.loan.threads, 0)
 
     def worker_loop(self) -> Callable[[], None]:
         """What a thread calls to work for this pool. It returns after the next `dismiss`, even if that came first."""
@@ -57,7 +72,7 @@ class NativeThreadPool:
 
 def _lead(code: Code) -> None:
     state, steps, tokens, x, y, helpers = code.arguments
-    state, steps = state.viewed(I64), code.pointer(steps, I64)
+    state = state.viewed(I64)
     frame = code.pointer(state[_FRAME], I64)
     frame[Slot.TOKENS], frame[Slot.INPUT], frame[Slot.OUTPUT] = tokens, x, y
     state[_THREADS] = helpers + 1
@@ -68,12 +83,26 @@ def _lead(code: Code) -> None:
         code.call("pthread_mutex_unlock", state + _MUTEX)
         for _ in code.range(0, helpers):
             code.call("pthread_cond_signal", state + _CONDITION)
-    index = code.variable(0)
+    _post_steps(code, state, code.pointer(steps, I64))
+
+
+def _team_member(code: Code) -> None:
+    """The first to arrive leads."""
+    state = code.arguments[0].viewed(I64)
+    arrival = Value(code.builder, code.builder.atomic_rmw("add", (state + _ARRIVALS).node, I64(1), "seq_cst"))
+    with code.when(arrival.equals(0)):
+        _post_steps(code, state, code.pointer(state[_STEPS], I64))
+    with code.when((arrival > 0) & (arrival < state[_THREADS])):
+        _work_while(code, state, state + _RUNNING)
+
+
+def _post_steps(code: Code, state: Pointer, steps: Pointer) -> None:
+    frame, index = code.pointer(state[_FRAME], I64), code.variable(0)
     with code.loop() as finish_if:
         finish_if(steps[index].equals(0))
         step = code.pointer(steps[index], I64)
         tasks = frame[step[COUNT]].ceil_div(step[BLOCK_ROWS]) * step[COLUMNS]
-        alone = helpers.equals(0) | tasks.equals(1)
+        alone = state[_THREADS].equals(1) | tasks.equals(1)
         with code.when(alone):
             code.call(step[FUNCTION], step, frame, code.constant(0), tasks)
         with code.when(alone.equals(0)):

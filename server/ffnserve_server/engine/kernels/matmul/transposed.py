@@ -37,11 +37,11 @@ def project_transposed(
     **operands: Operand,
 ) -> None:
     """y = expression(x W), where W is the first of `held` matrices whose panels take turns."""
-    lanes, width, slice_bytes = code.lanes, turned_layout(code.lanes).width, layout.slice_type.itemsize
+    width, slice_bytes = turned_layout(code.lanes).width, layout.slice_type.itemsize
     columns, panel_bytes = y.width.ceil_div(width), y.width.ceil_div(layout.slice_inputs) * slice_bytes
     sums, turned = code.array(F32, BLOCK_ROWS * width), code.array(F32, _RUN_OUTPUTS * width)
-    widened = code.array(F32, width * layout.width)
-    _clear(code, widened, code.constant(width * layout.width))
+    widened, zero = code.array(F32, width * layout.width), code.constant(0)
+    _clear(code, turned, code.constant(_RUN_OUTPUTS * width))
     for task in code.range(tasks.first, tasks.last):
         expert, first, rows = find_block(code, tasks, task // columns, rows_per_block, blocks)
         start = task % columns * width
@@ -52,12 +52,12 @@ def project_transposed(
             for output in code.range(0, outputs, layout.width):
                 number = expert * x.width.ceil_div(layout.width) + (run + output) // layout.width
                 panel = panels.viewed(I8) + number * held * panel_bytes
-                _widen(code, layout, panel, start, inputs, held * panel_bytes, widened)
-                for across in code.range(0, layout.width, lanes):
-                    for down in code.range(0, inputs, lanes):
-                        square = [(widened + (down + n) * layout.width + across).load(lanes) for n in range(lanes)]
-                        for n, values in enumerate(_transposed(square)):
-                            (turned + (output + across + n) * width + down).store(values)
+                target, to_next_panel = turned + output * width, held * panel_bytes
+                if layout.format.name in ("fp32", "bf16"):
+                    _turn_words(code, layout, panel, start, inputs, to_next_panel, target)
+                else:
+                    _widen(code, layout, panel, start, inputs, to_next_panel, widened)
+                    _turn_words(code, layout._replace(format=FP32), widened.viewed(I8), zero, inputs, zero, target)
             code.call(multiply_address, x.at(first) + run, x.stride, rows, outputs, turned, sums)
         store_block(code, y, first, rows, start, width, [sums], expression, operands)
 
@@ -67,10 +67,28 @@ def _clear(code: Code, values: Pointer, count: Value) -> None:
         (values + start).store(code.constant(0, F32, code.lanes))
 
 
+def _turn_words(
+    code: Code, layout: Layout, panel: Pointer, start: Value, inputs: Value, to_next_panel: Value, turned: Pointer
+) -> None:
+    """Writes a panel's weights for some inputs as [layout.width, a turned panel's width]. It transposes whole words."""
+    lanes, width, words = code.lanes, turned_layout(code.lanes).width, panel.viewed(I32)
+    last = (start + inputs - 1) // layout.word_inputs
+    for down in code.range(0, inputs, lanes * layout.word_inputs):
+        for across in code.range(0, layout.width, lanes):
+            first, square = (start + down) // layout.word_inputs, []
+            for n in range(lanes):
+                source = words + (first + n).apply("smin", last) * layout.width + across
+                (source.viewed(I8) + to_next_panel).prefetch()
+                square.append(source.load(lanes))
+            for n, values in enumerate(_transposed(square)):
+                widened = values if layout.word_inputs == 1 else values.viewed(I16).to(I32, signed=False) << 16
+                (turned + (across + n) * width + down).store(widened)
+
+
 def _widen(
     code: Code, layout: Layout, panel: Pointer, start: Value, inputs: Value, to_next_panel: Value, widened: Pointer
 ) -> None:
-    """Writes a panel's weights for some inputs as [inputs, layout.width], and prefetches the next panel's."""
+    """Writes a panel's weights for some inputs as a panel of float32, and prefetches the next panel's."""
     lanes, weight_format = code.lanes, layout.format
     for offset in code.range(0, inputs, layout.word_inputs):
         slice_ = panel + (start + offset) // layout.slice_inputs * layout.slice_type.itemsize
