@@ -61,7 +61,7 @@ def calls_of(layer, tokens):
         axes, extras = (tokens, longest) if program.is_sequence else (tokens,), {}
         if variant.edits:
             extras |= {"places": np.arange(2), "changes": np.ones((2, 2), "float32")}
-        if variant.gives == "neurons":
+        if variant.gives in ("neurons", "attributions"):
             extras["chosen"] = np.full((tokens, 4), -1)
         shape = (tokens, 4, 2) if "chosen" in extras else (*axes, program.d_out)
         yield program, np.ones((*axes, program.d_in), "float32"), extras, shape
@@ -104,6 +104,21 @@ def run_every_part(*folders):
         assert max(counts) == (2 if layer.spec.mixture else 0)
         run_different_shapes_together(folder, layer)
     print("placed", len(folders))
+
+
+def run_gradients(*folders):
+    """Each is compiled by its first batch, on another thread than the one that loaded its layer."""
+    device = open_device("cuda", 1)
+    for folder in folders:
+        layer = load(folder, device)
+        choose_experts(layer, 3)
+        later = [layer.program(Variant("block", True, gives)) for gives in ("gradient", "attributions")]
+        for program, x, extras, shape in calls_of(layer, 3):
+            if program in later:
+                with ThreadPoolExecutor(1) as lane:
+                    assert lane.submit(program.run, x, **extras).result().shape == shape
+                run_steadily(program._program, x, extras, shape)
+                print("placed")
 
 
 def run_graphs(path, length):

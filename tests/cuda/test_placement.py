@@ -24,7 +24,7 @@ from ffnserve_server.engine.cpu import Cpu
 from ffnserve_server.engine.cuda.edges import TARGET
 from ffnserve_server.engine.onnx.backend import OnnxBackend
 from ffnserve_server.engine.onnx.lowering import standard_model
-from tests.cuda.scenarios import refuse_a_stray_node, run_every_part, run_graphs, run_mixtures
+from tests.cuda.scenarios import refuse_a_stray_node, run_every_part, run_gradients, run_graphs, run_mixtures
 from tests.kernels.test_graphs import LENGTH, random_graph
 from tests.support import ROOT, Function, randomised, rows
 
@@ -63,7 +63,8 @@ def every_function(precision):
     builder, tensors = GraphBuilder(8), {"matrix.weight": rows(8, 8), "column.weight": rows(1, 8), "vector": rows(8)}
     x, column = (builder.add(ops.Linear(*each, precision), "x") for each in (("matrix", 8), ("column", 1)))
     others, results = [x, 0.5, builder.add(ops.Constant(tensor="vector", width=8)), column], []
-    for name, (arguments, _) in ops.FUNCTIONS.items():
+    for name, row in ops.FUNCTIONS.items():
+        arguments = row.arguments
         for other in others if arguments > 1 else [x]:
             results += [builder.apply(name, *(pair * 2)[:arguments]) for pair in ((x, other), (other, x))]
     return builder.finish(builder.add(ops.Concat(), *results)), tensors
@@ -83,9 +84,17 @@ def test_every_operation_is_placed_on_cuda_in_any_graph(play, tmp_path):
         graph, tensors, _ = random_graph(np.random.default_rng(seed), mixes_tokens=seed % 2)
         graphs.append((in_precision(graph, precisions[seed % 3]), tensors))
     missing = set(ops.OPERATIONS.values()) - {type(node.op) for graph, _ in graphs for node in graph.nodes}
-    assert missing == {ops.Route, ops.Combine, ops.Spread, ops.Edit, ops.Read, ops.Opaque}  # Other tests have these.
+    # Other tests have these.
+    assert missing == {ops.Route, ops.Dispatch, ops.Combine, ops.Spread, ops.Edit, ops.Read, ops.Opaque}
     (tmp_path / "graphs").write_bytes(pickle.dumps(graphs))
     assert f"placed {len(graphs)}" in play(run_graphs, tmp_path / "graphs", LENGTH)
+
+
+def test_gradients_are_placed_on_cuda(play, tmp_path):
+    mixer = MixtureOfExperts(8, 8, 4, 2, "gelu", routing=Routing("sparse_mixer", renormalise=False, jitter=0.1))
+    folders = [ROOT / "tests/export" / name for name in ("format_3/mixture", "format_3/int4", "format_2/half")]
+    folders.append(export(mixer, tmp_path / "m", precision="bf16"))
+    assert play(run_gradients, *folders).count("placed") == 2 * len(folders)
 
 
 def test_folders_of_every_format_are_placed_on_cuda(play):
