@@ -117,7 +117,8 @@ def run_gradients(*folders):
             if program in later:
                 with ThreadPoolExecutor(1) as lane:
                     assert lane.submit(program.run, x, **extras).result().shape == shape
-                run_steadily(program._program, x, extras, shape)
+                if not layer.spec.mixture:  # A mixture's waits for the counts at each of its products.
+                    run_steadily(program._program, x, extras, shape)
                 print("placed")
 
 
