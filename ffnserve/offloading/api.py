@@ -15,7 +15,7 @@ def offload(hf_model: Any, client: Client, name: str, layers: Layers = None) -> 
     """Replaces a model's MLPs, in place, with calls to a served model, and frees their weights.
 
     Nothing changes unless every served layer matches the model's. A mixture of experts moves whole, with its router,
-    so the model no longer returns router logits.
+    so the model no longer returns router logits. Gradients pass through the served layers, whose weights stay frozen.
 
     Args:
         hf_model: A transformers model.
@@ -56,7 +56,7 @@ def load_offloaded(
     """Loads a checkpoint as `offload` would leave it, without ever holding its FFN weights.
 
     Args:
-        source: A Hub id, ID@REVISION or a folder.
+        source: A Hub id, ID@REVISION or a folder, of a model or of the LoRA adapter that is served.
         client, name, layers: As for `offload`.
         options: Keywords for transformers' `from_pretrained`, such as `dtype`.
 

@@ -1,11 +1,14 @@
 """A change to some neurons at some positions, and whether it has landed."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
 
+from .function import EditedRows
 from .passes import Pass
 
 Neurons = Mapping[int, float] | None
@@ -39,8 +42,16 @@ class Edit:
 
 
 def warn_of_no_use(what: str, all_threads: bool, stacklevel: int) -> None:
-    advice = "wait for it inside the `with` statement" if all_threads else "give all_threads=True"
+    advice = "wait for it inside the `with` statement" + ("" if all_threads else ", and give all_threads=True")
     warnings.warn(f"{what} was never used; if the model runs on another thread, {advice}", stacklevel=stacklevel)
+
+
+def grouped(edits: Sequence[Edit], tokens: Pass) -> list[EditedRows]:
+    """The pass's rows, by the edits that cover them."""
+    groups = defaultdict[tuple[bool, ...], list[int]](list)
+    for row, key in enumerate(zip(*(edit.covers(tokens).flatten().tolist() for edit in edits), strict=True)):
+        groups[key].append(row)
+    return [EditedRows(rows, combined(compress(edits, key))) for key, rows in groups.items()]
 
 
 def combined(edits: Iterable[Edit]) -> dict[str, dict[int, float]]:

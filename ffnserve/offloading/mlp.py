@@ -1,71 +1,68 @@
 """The module that stands where an MLP was."""
 
-from collections import defaultdict
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..client.client import Client
-from .edits import Edit, combined
+from .checkpointing import once, refuse_unpinned_rerun
+from .edits import Edit, grouped
+from .function import RemoteFunction, Target
 from .passes import current_pass
+from .placeholders import Placeholder
 from .recording import Recorder
 from .scope import Scope
 
 
-class RemoteMLP(nn.Module):
-    def __init__(self, client: Client, model: str, layer: str, fingerprint: str, returns_pair: bool = False) -> None:
-        """With `returns_pair`, it gives None beside its output, where the model expects the router's scores."""
+class RemoteMLP(Placeholder):
+    def __init__(self, target: Target, returns_pair: bool, noise: str | None) -> None:
+        """With `returns_pair`, it gives None beside its output, where the model expects the router's scores.
+
+        `noise` is a setting by which the original was random in training.
+        """
         super().__init__()
-        self.client, self.model, self.layer, self.fingerprint = client, model, layer, fingerprint
-        self.returns_pair = returns_pair
+        self.client, self.layer, self.function = target.client, str(target.layer), RemoteFunction(target)
+        self.returns_pair, self.noise = returns_pair, noise
         self.edits, self.recorders = Scope[Edit](), Scope[Recorder]()
+        self.served_adapter: Any = None
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, None]:
         """[..., d_model] -> [..., d_model]. Bloom has its MLP add the residual."""
-        edits, recorders = self.edits.active(), self.recorders.active()
-        y = self._inspected(x, edits, recorders) if edits or recorders else self._ask(self.client.transform, x)
-        if x.requires_grad:
-            y = _NoGradient.apply(x, y)  # type: ignore[no-untyped-call]
+        if self.training and self.noise:
+            raise ValueError(
+                f"{self.path} has {self.noise} in training, which the server does not apply; "
+                "call eval() on the model, or load it with that setting of its config at 0"
+            )
+        if self.served_adapter is not None:
+            self.served_adapter.check()
+        if torch.compiler.is_compiling() or not (self.edits.was_entered or self.recorders.was_entered):
+            y = self.function(x)
+        else:
+            y = self._inspected(x)
         if residual is not None:
             y = y + residual
         return (y, None) if self.returns_pair else y
 
-    def _ask(self, method: Any, x: Tensor, **options: Any) -> Any:
-        options["fingerprint"] = self.fingerprint
-        return self.client._retry_until_timeout(method, self.model, x, self.layer, "mlp", **options)
-
-    def _inspected(self, x: Tensor, edits: list[Edit], recorders: list[Recorder]) -> Tensor:
-        """Makes one call for each set of edits that some tokens share."""
-        tokens, rows = current_pass(x), x.detach().flatten(0, -2) if x.ndim > 1 else x.detach()[None]
-        covered = [edit.covers(tokens).flatten().tolist() for edit in edits]
-        groups = defaultdict[tuple[bool, ...], list[int]](list)
-        for row in range(len(rows)):
-            groups[tuple(each[row] for each in covered)].append(row)
-        options = {key: combined(edit for edit, on in zip(edits, key, strict=True) if on) for key in groups}
-        order = torch.tensor([row for group in groups.values() for row in group], dtype=torch.int64).argsort()
-
-        def for_all(method: Any, given: Tensor, **more: Any) -> list[Any]:
-            return [self._ask(method, given[group], **options[key], **more) for key, group in groups.items()]
-
-        if not groups:
-            return torch.empty_like(x, requires_grad=False)
-        for recorder in recorders:
-            readings = for_all(self.client.neurons, rows.float(), **recorder.choice)
-            recorder.add(tokens, *(torch.cat(pieces)[order] for pieces in zip(*readings, strict=True)))
-        return torch.cat(for_all(self.client.transform, rows))[order].reshape(x.shape)
+    def _inspected(self, x: Tensor) -> Tensor:
+        refuse_unpinned_rerun()
+        edits, recorders = self.edits.active(), self.recorders.active()
+        if not (edits or recorders) or not x.numel():
+            return self.function(x)
+        tokens = current_pass(x)
+        with self.edits.reporting(), self.recorders.reporting():
+            function = RemoteFunction(self.function.target, grouped(edits, tokens))
+            pieces = [(recorder, once(recorder, partial(recorder.begin, tokens))) for recorder in recorders]
+        if any(recorder.needs_gradient for recorder in recorders) and not x.requires_grad:
+            x = x.detach().requires_grad_()  # Nothing before this layer is trained.
+        y = function(x)
+        for recorder, piece in pieces:
+            read = partial(piece.read, function, x.detach(), recorder.choice)
+            if not recorder.needs_gradient:
+                once(piece, read)
+            elif y.requires_grad:
+                y.register_hook(read)  # type: ignore[no-untyped-call]
+        return y
 
     def extra_repr(self) -> str:
-        return f"model={self.model!r}, layer={self.layer}"
-
-
-class _NoGradient(torch.autograd.Function):
-    """Without this, gradients would flow round by the residual alone, and be wrong without a word."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, y: Tensor) -> Tensor:
-        return y.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> NoReturn:
-        raise RuntimeError("a backward pass reached an offloaded FFN; ffnserve computes no gradients")
+        return f"model={self.function.target.model!r}, layer={self.layer}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Literal
 
 from torch import nn
 
@@ -53,7 +54,7 @@ class Offloaded:
                 hf_model(**inputs)
         """
         edit = Edit(neurons, scale, add, positions)
-        with self._mlp(layer).edits.holding(edit, all_threads):
+        with self._mlp(layer).edits.holding(edit, all_threads, f"the edit of layer {layer}"):
             yield
         edit.warn_if_it_missed(f"the edit of layer {layer}", all_threads)
 
@@ -64,6 +65,7 @@ class Offloaded:
         *,
         top_k: int | None = None,
         neurons: Sequence[int] | None = None,
+        by: Literal["activation", "attribution"] = "activation",
         all_threads: bool = False,
     ) -> Iterator[Recording]:
         """Records hidden activations, after any edits, inside a `with` statement.
@@ -72,6 +74,7 @@ class Offloaded:
             layers: A list, or a selection such as "0,3-5". Defaults to every offloaded layer.
             top_k: How many of each token's activations to keep, by absolute value. Defaults to 10.
             neurons: The neurons to keep, in place of `top_k`.
+            by: With "attribution", each value is the activation times its gradient, in the latest backward pass.
             all_threads: As for `edit`.
 
         Example:
@@ -79,12 +82,17 @@ class Offloaded:
                 hf_model(**inputs)
             indices, values = seen[3]  # [batch, tokens, 5]
         """
+        if by not in ("activation", "attribution"):
+            raise ValueError(f'by is {by!r}; choose "activation" or "attribution"')
         names = chosen_layers(self.layers, layers)
-        recorders = {name: Recorder({"top_k": top_k, "neurons": neurons}) for name in names}
+        recorders = {name: Recorder({"top_k": top_k, "neurons": neurons}, by == "attribution") for name in names}
         with ExitStack() as stack:
             for name, recorder in recorders.items():
-                stack.enter_context(self._mlps[name].recorders.holding(recorder, all_threads))
+                stack.enter_context(self._mlps[name].recorders.holding(recorder, all_threads, "the recording"))
+                stack.callback(recorder.close)
             yield (seen := Recording(recorders))
+        if not seen and any(recorder.pieces for recorder in recorders.values()):
+            raise RuntimeError('by="attribution" needs a backward pass inside the `with` statement')
         if not seen:
             warn_of_no_use("the recording", all_threads, stacklevel=4)
 

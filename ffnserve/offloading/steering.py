@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..client.client import Client
 from ..client.transports import Info
+from .checkpointing import TemporaryHook
 from .edits import Edit, combined
+from .function import EditedRows, RemoteFunction, Target
 from .passes import current_pass
 from .scope import Scope
 from .swapping import family_to_offload, find_mlps
@@ -27,21 +30,21 @@ class _Point(NamedTuple):
 def steering(
     model: nn.Module, client: Client, info: Info, edit: Edit, centred: bool, all_threads: bool
 ) -> Iterator[None]:
-    point, scope = _find(model, info["hook_point"]), Scope[Edit]()
-
-    def coded(x: Tensor, **options: Any) -> Any:
-        return client._retry_until_timeout(
-            client.transform, info["name"], x, fingerprint=info["fingerprint"], **options
-        )
+    point, scope = _find(model, info["hook_point"]), Scope[TemporaryHook]()
+    target = Target(client, info["name"], None, "block", info["fingerprint"])
 
     def steered(x: Tensor) -> Tensor:
         if not scope.active():
             return x
-        chosen = edit.covers(current_pass(x)).reshape(x.shape[:-1]).to(x.device)
-        rows, change = x.detach()[chosen].float(), torch.zeros_like(x, dtype=torch.float32, requires_grad=False)
+        with scope.reporting():
+            chosen = edit.covers(current_pass(x)).reshape(x.shape[:-1]).to(x.device)
+        rows, change = x[chosen].float(), torch.zeros_like(x, dtype=torch.float32)
+        if not len(rows):
+            return x
         if centred:
             rows = rows - rows.mean(-1, keepdim=True)
-        change[chosen] = coded(rows, **combined([edit])) - coded(rows)
+        edited = RemoteFunction(target, [EditedRows(list(range(len(rows))), combined([edit]))])
+        change[chosen] = edited(rows) - RemoteFunction(target)(rows)
         return (x + change).to(x.dtype)
 
     def before(_: object, given: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -52,11 +55,13 @@ def steering(
     def after(_: object, given: object, output: Any) -> Any:
         return (steered(output[0]), *output[1:]) if isinstance(output, tuple) else steered(output)
 
-    if point.is_input:
-        hook = point.module.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
-    else:
-        hook = point.module.register_forward_hook(after, prepend=True)
-    with hook, scope.holding(edit, all_threads):
+    def attach() -> RemovableHandle:
+        if point.is_input:
+            return point.module.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
+        return point.module.register_forward_hook(after, prepend=True)
+
+    hook = TemporaryHook(attach)
+    with hook.attached(), scope.holding(hook, all_threads, f'the steering by "{info["name"]}"'):
         yield
 
 

@@ -1,6 +1,7 @@
 """Finds a live model's MLPs by the family table, and puts remote ones in their place."""
 
 import re
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -14,9 +15,13 @@ from ..client.client import Client
 from ..client.transports import Info
 from ..errors import ModelChangedError
 from . import Layers
+from .checkpointing import pin_checkpoints
+from .function import Target
+from .hooks import check_hooks
 from .mlp import RemoteMLP
-from .passes import watch_passes
-from .probing import check_same
+from .passes import owner_of, watch_passes
+from .placeholders import Passthrough
+from .probing import adapter_layers, check_same
 from .saving import guard_saving
 
 SUPPORTED = [*FAMILIES, *WRAPPERS]
@@ -40,12 +45,16 @@ def chosen_layers(names: list[str], layers: Layers) -> list[str]:
 
 def find_mlps(model: Any, layers: Layers) -> dict[str, Mlp]:
     family, modules = family_to_offload(model.config), dict(model.named_modules())
-    found = {
-        module.layer: Mlp((path,), re.sub(r"(.*\.\d+)\..*", r"\1", path))
-        for path, module in modules.items()
-        if isinstance(module, RemoteMLP)
-    }
+    remote = defaultdict[str, list[str]](list)
+    for path, module in modules.items():
+        if isinstance(module, RemoteMLP | Passthrough):
+            remote[module.layer].append(path)
+    for paths in remote.values():
+        paths.sort(key=lambda path: (not isinstance(modules[path], RemoteMLP), bool(modules[path].gives_output)))
+    found = {layer: Mlp(tuple(paths), re.sub(r"(.*\.\d+)\..*", r"\1", paths[0])) for layer, paths in remote.items()}
     for layer, place in locate(family, [f"{path}.weight" for path in modules], "the model").items():
+        if layer in found:
+            continue
         paths = mlp_modules(place)
         if "." not in place.projections.up and not place.is_mixture:  # The layer itself has the bare projections.
             paths = (paths[0], f"{place.prefix}activation_fn", *paths[1:])
@@ -56,16 +65,41 @@ def find_mlps(model: Any, layers: Layers) -> dict[str, Mlp]:
 
 
 def swap(model: Any, mlps: dict[str, Mlp], client: Client, name: str, fingerprint: str) -> None:
-    mixture = family_to_offload(model.config).mixture
-    for layer, ((first, *rest), _, is_mixture) in mlps.items():
-        returns_pair = is_mixture and mixture is not None and mixture.returns_pair
-        model.set_submodule(first, RemoteMLP(client, name, layer, fingerprint, returns_pair).train(model.training))
-        for path in rest:
-            model.set_submodule(path, nn.Identity())
-        watch_passes(model, first)
+    mixture, remotes = family_to_offload(model.config).mixture, {}
+    for layer, (paths, layer_path, is_mixture) in mlps.items():
+        own = [model.get_submodule(path) for path in paths]
+        remote = RemoteMLP(
+            Target(client, name, layer, "mlp", fingerprint),
+            returns_pair=is_mixture and mixture is not None and mixture.returns_pair,
+            noise=_noise_in(own, model.get_submodule(layer_path)),
+        )
+        if adapted := adapter_layers(own):
+            from .adapters import ServedAdapter
+
+            remote.served_adapter = ServedAdapter.of(adapted)
+        remotes[layer] = [remote, *(Passthrough(layer) for _ in paths[1:])]
+    watched = {owner_of(model, path) for path, module in model.named_modules() if isinstance(module, RemoteMLP)}
+    for layer, mlp in mlps.items():
+        for path, placeholder in zip(mlp.paths, remotes[layer], strict=True):
+            placeholder.replace(model.get_submodule(path), path, path == mlp.paths[0], path == mlp.paths[-1])
+            model.set_submodule(path, placeholder)
+    for owner in {owner_of(model, mlp.paths[0]) for mlp in mlps.values()} - watched:
+        watch_passes(owner)
+        owner.register_forward_pre_hook(pin_checkpoints)
     for stack in {_stack_of(model, mlp.paths[0]) for mlp in mlps.values() if mlp.is_mixture}:
         stack.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
     guard_saving(model)
+
+
+def _noise_in(own: list[nn.Module], layer: nn.Module) -> str | None:
+    """Names a setting by which the MLP is random in training. Some layers apply dropout between its halves."""
+    rates = {"activation_dropout": getattr(layer, "activation_dropout", 0)}
+    for module in own:
+        for path, inner in module.named_modules():
+            rates |= {key: value for key, value in vars(inner).items() if re.search("dropout|jitter", key)}
+            if isinstance(inner, nn.Dropout):
+                rates[path] = inner.p
+    return next((f"{name}={rate}" for name, rate in rates.items() if isinstance(rate, float) and rate > 0), None)
 
 
 def _stack_of(model: nn.Module, path: str) -> nn.Module:
@@ -85,7 +119,7 @@ def _refuse_router_logits(stack: Any, _: object, named: dict[str, Any]) -> None:
 
 def describe(client: Client, name: str, layers: list[str]) -> list[Info]:
     """Each layer is asked for apart, since each may be on a server of its own."""
-    described = [client.describe(name, layer) for layer in layers]
+    described = [client._retry_until_timeout(client.describe, name, layer) for layer in layers]
     if len({info["fingerprint"] for info in described}) > 1:
         raise ModelChangedError(f'the layers of "{name}" are served from different versions of it')
     return described
@@ -96,6 +130,8 @@ def swap_checked(model: nn.Module, client: Client, name: str, layers: Layers) ->
     local = {layer: mlp for layer, mlp in mlps.items() if not isinstance(model.get_submodule(mlp.paths[0]), RemoteMLP)}
     if local:
         for (layer, mlp), info in zip(local.items(), describe(client, name, list(local)), strict=True):
-            own = nn.Sequential(*map(model.get_submodule, mlp.paths))
-            check_same(own, RemoteMLP(client, name, layer, info["fingerprint"]), info, mlp.is_mixture)
+            for path in mlp.paths:
+                check_hooks(model.get_submodule(path), path, path == mlp.paths[0], path == mlp.paths[-1])
+            own = [model.get_submodule(path) for path in mlp.paths]
+            check_same(own, Target(client, name, layer, "mlp", info["fingerprint"]), info, mlp.is_mixture)
         swap(model, local, client, name, info["fingerprint"])

@@ -72,6 +72,7 @@ class BlocksClient(Client):
     def describe(self, name, layer):
         digests = self.checkpoint.tensors.digests
         return {
+            "name": name,
             "fingerprint": "f",
             "tf32": False,
             "precision": "fp32",
@@ -122,7 +123,7 @@ def test_a_mixture_moves_whole_and_says_that_it_has_no_router_logits(tmp_path):
                 remote(**inputs)
 
 
-def test_other_weights_a_change_midway_and_a_backward_pass_each_fail_clearly(tmp_path):
+def test_other_weights_and_a_change_midway_each_fail_clearly(tmp_path):
     model = randomised(transformers.GPT2Model(small_config("gpt2")))
     model.save_pretrained(tmp_path / "source")
     export_checkpoint(Files(str(tmp_path / "source")), tmp_path / "m")
@@ -143,8 +144,6 @@ def test_other_weights_a_change_midway_and_a_backward_pass_each_fail_clearly(tmp
                 "m",
             )
         offload(model, client, "m")
-        with pytest.raises(RuntimeError, match="backward pass reached"):
-            model(**sample_inputs(model)).last_hidden_state.sum().backward()
         shutil.rmtree(tmp_path / "m")
         export_checkpoint(Files(str(tmp_path / "other")), tmp_path / "m")
         server.service.repository.refresh()

@@ -112,8 +112,10 @@ def test_an_edit_that_lands_nowhere_says_so_and_all_threads_reaches_a_streaming_
         with remote.edit(1, {2: 9}, positions=[4, 5, -6]):
             logits(model)
     assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="never used.*all_threads=True"), remote.edit(1, {2: 9}):
+    with pytest.raises(RuntimeError, match="another thread; give all_threads=True"), remote.edit(1, {2: 9}):
         assert row_error(pool.submit(logits, model).result().detach(), logits(whole)) < 1e-5
+    with pytest.warns(UserWarning, match="never used"), remote.edit(1, {2: 9}):
+        pass
     with changing(down, neuron_2(lambda value: value * 0 + 9)), remote.edit(1, {2: 9}, all_threads=True):
         assert row_error(pool.submit(logits, model).result().detach(), logits(whole)) < 1e-5
     assert row_error(logits(model), logits(whole)) < 1e-5
@@ -199,12 +201,12 @@ def test_a_rank_one_edit_is_never_lost_in_rounding(folder, client, served, dtype
         offload(model, client, served)
 
 
-def test_a_folder_with_no_digests_says_how_small_a_change_it_could_miss(folder, tmp_path):
+def test_a_folder_with_no_digests_is_refused_where_rounding_could_hide_a_change(folder, tmp_path):
     with editing_manifest(shutil.copytree(folder / "models/llama", tmp_path / "old")) as manifest:
         manifest["weight_digests"] = {}
     with hosted(tmp_path / "old") as server, Client(server.url) as client:
         offload(load(folder), client, "old")
-        with pytest.warns(UserWarning, match="lost unseen"):
+        with pytest.raises(ModelChangedError, match="no digests.*load_offloaded"):
             offload(load(folder, dtype=torch.bfloat16), client, "old")
 
 

@@ -1,18 +1,44 @@
-"""A digest of a layer's weights as they are after rounding, whatever their names, layout and order.
+"""Digests of what an MLP computes: its settings, and its weights after rounding, whatever their layout and order.
 
-A live model may fuse, stack or transpose what its checkpoint stores, so the digest covers only how often each value
+A live model may fuse, stack or transpose what its checkpoint stores, so their digest covers only how often each value
 occurs. A change to any weight that survives the rounding changes it.
 """
 
 import hashlib
+import json
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .families.family import Config, setting
+from .families.table import ACTIVATION_NAMES, EXPERT_KEYS, family_of
+
 TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _PATTERNS = 1 << 16
 _AT_ONCE = 1 << 22
+
+
+def mlp_settings(config: Config) -> dict[str, Any]:
+    """Everything that the family table reads from a config to build its MLPs."""
+    family, found = family_of(config, "the model"), {}
+    for stack in family.stacks:
+        own = stack.described_in(config)
+        rows: dict[str, Any] = {"bias": family.bias, "is_gated": bool(family.projections[0].gate)}
+        if mixture := family.mixture:
+            rows |= {"top_k": mixture.top_k, "method": mixture.method, **mixture.routing}
+            rows |= mixture.methods.get(str(setting(own, mixture.method)), {})
+            rows |= dict(zip(("alpha", "limit"), mixture.clamp or (), strict=False))
+            rows |= {key: own.get(key) for key in (*EXPERT_KEYS, "n_shared_experts")}
+        activation = family.activation_aliases.get(name := str(setting(own, family.activation)), name)
+        rows["activation"] = ACTIVATION_NAMES.get(activation, activation)
+        found |= {f"{stack.name} {key}".strip(): setting(own, value) for key, value in rows.items()}
+    return found
+
+
+def settings_digest(config: Config) -> str:
+    return hashlib.sha256(json.dumps(mlp_settings(config), sort_keys=True).encode()).hexdigest()[:32]
 
 
 def rounded_digests(tensors: Iterable[Tensor]) -> dict[str, str]:
