@@ -24,3 +24,18 @@ def test_silencing_gpt2s_neurons_takes_away_most_of_the_probability():
     assert printed.count("pushes by") == 10
     before, after = map(float, re.findall(r"([\d.]+)%", printed))
     assert after < before / 10
+
+
+@pytest.mark.slow
+def test_an_adapter_learns_a_fact_through_remote_ffns():
+    printed = run("lora_fine_tuning.py")
+    before, after = map(float, re.search(r"fell from (\S+) to (\S+)", printed).groups())
+    assert after < before / 2 and "Zembla is Onhava" in printed
+
+
+@pytest.mark.slow
+def test_patching_the_neurons_that_attribution_picks_takes_away_much_of_the_lead():
+    printed = run("attribution_patching.py")
+    assert printed.count("estimated at -") == 10
+    before, after = map(float, re.findall(r"by ([+-][\d.]+)", printed))
+    assert after < before / 2

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import Any, NoReturn, Self
 
+import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
+from .hooks import has_input_hooks
 from .placeholders import LinearPlaceholder, Placeholder
 
 
@@ -16,15 +18,16 @@ class _Merged(LinearPlaceholder):
         pass
 
 
-class ServedAdapter(Placeholder, LoraLayer):  # type: ignore[misc]
+class ServedAdapter(Placeholder, LoraLayer):
     """A LoRA layer with no weights. PEFT switches and scales it with all the others, so `check` sees any change."""
 
     def __init__(self, held: Iterable[str], active: list[str], is_disabled: bool = False) -> None:
         Placeholder.__init__(self)
         base = _Merged()
         base.replace(nn.Linear(1, 1, device="meta"), self.path)
-        base._fixed = frozenset()  # PEFT assigns its weight as it unloads.
+        vars(base)["weight"] = torch.empty(0)  # PEFT asks for its device as it unloads.
         LoraLayer.__init__(self, base)
+        self.takes_input = True  # PEFT passes `adapter_names` by a hook, and a refusal there would leave others behind.
         for name in held:
             self.lora_A[name] = nn.Identity()
             self.r[name] = self.lora_alpha[name] = self.scaling[name] = 1
@@ -41,10 +44,10 @@ class ServedAdapter(Placeholder, LoraLayer):  # type: ignore[misc]
         return cls(held, list(layers[0].active_adapters), bool(layers[0].disable_adapters))
 
     def check(self) -> None:
-        if self._applied() != self._served:
+        if self._applied() != self._served or has_input_hooks(self):
             raise ValueError(
                 f"the served FFNs apply the adapters {list(self._served)} at their full scale, and this model's have "
-                "since been disabled, switched, scaled or removed; offload another copy of it to what it now computes"
+                "since been disabled, switched, scaled or removed; for that, offload another copy of the model"
             )
 
     def _applied(self) -> dict[str, float]:

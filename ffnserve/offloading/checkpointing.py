@@ -17,7 +17,7 @@ from .scope import PINNED, statements
 T = TypeVar("T")
 _CHECKPOINT = "_gradient_checkpointing_func"  # transformers keeps it on each layer, and offers no way to wrap it.
 _MADE: ContextVar[dict[object, Any] | None] = ContextVar("made", default=None)
-_tracker = ModuleTracker()  # type: ignore[no-untyped-call]
+_tracker = ModuleTracker()
 
 
 class TemporaryHook:
@@ -64,7 +64,7 @@ def refuse_unpinned_rerun() -> None:
     if PINNED.get() is None and _tracker.is_bw:
         raise RuntimeError(
             "torch.utils.checkpoint would run an edited or recorded layer again without knowing its edits; "
-            "use the model's gradient_checkpointing_enable()"
+            "use the model's activation_checkpointing_enable()"
         )
 
 

@@ -25,7 +25,7 @@ class Target(NamedTuple):
 
     def ask(self, method: Callable[..., Any], *tensors: Tensor, **options: Any) -> Any:
         return self.client._retry_until_timeout(
-            method, self.model, *tensors, self.layer, self.part, fingerprint=self.fingerprint, **options
+            method, self.model, *tensors, layer=self.layer, part=self.part, fingerprint=self.fingerprint, **options
         )
 
 
@@ -61,10 +61,8 @@ class RemoteFunction:
         return self._joined(self._each(self.target.client.gradient, x, grad_y), x)
 
     def neurons(self, x: Tensor, grad_y: Tensor | None, choice: dict[str, Any]) -> Neurons:
-        def read(model: str, x: Tensor, *rest: Any, **options: Any) -> Neurons:
-            if grad_y is not None:
-                options["grad_y"], rest = rest[0], rest[1:]
-            return self.target.client.neurons(model, x, *rest, **choice, **options)
+        def read(model: str, x: Tensor, grad_y: Tensor | None = None, **options: Any) -> Neurons:
+            return self.target.client.neurons(model, x, grad_y=grad_y, **choice, **options)
 
         readings = self._each(read, *(each.detach().float() for each in (x, grad_y) if each is not None))
         return Neurons(*(self._joined(pieces, x) for pieces in zip(*readings, strict=True)))

@@ -15,6 +15,10 @@ def no_hooks() -> dict[str, Any]:
     return {name: OrderedDict() for name in _ALL}
 
 
+def has_input_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
 def is_bookkeeping(hook: object) -> bool:
     """transformers hooks each router to collect its logits, and asking for those is refused elsewhere."""
     return str(getattr(hook, "__module__", "")).startswith("transformers.")

@@ -48,7 +48,7 @@ def load(source: str, client: Client, name: str, layers: Layers, options: dict[s
         _check_overrides(config, self.config)
         mlps.update(find_mlps(self, layers))
         described[:] = describe(client, name, list(mlps))
-        _check_source(described, digests, stored, source)
+        _check_source(described, digests, stored, adapter, source)
         for path in (path for mlp in mlps.values() for path in mlp.paths):
             removed[path] = self.get_submodule(path)
             self.set_submodule(path, nn.Identity())
@@ -65,7 +65,10 @@ def load(source: str, client: Client, name: str, layers: Layers, options: dict[s
     for layer in adapted:
         from .adapters import ServedAdapter
 
-        model.get_submodule(mlps[layer].paths[0]).served_adapter = ServedAdapter(["default"], ["default"])
+        remote = model.get_submodule(mlps[layer].paths[0])
+        remote.served_adapter = ServedAdapter(["default"], ["default"])
+        if adapter and (rate := adapter.config.get("lora_dropout")):
+            remote.in_training = f"lora_dropout={rate}"
     return model
 
 
@@ -79,14 +82,17 @@ def _check_overrides(stored: Any, wanted: Any) -> None:
             )
 
 
-def _check_source(described: list[Info], digests: dict[str, str], config: dict[str, Any], source: str) -> None:
+def _check_source(
+    described: list[Info], digests: dict[str, str], config: dict[str, Any], adapter: Adapter | None, source: str
+) -> None:
     top_ks = {value for key, value in mlp_settings(config).items() if key.endswith("top_k")}
+    settings = settings_digest(config, adapter.config if adapter else None)
     for info in described:
         origin, (layer,) = f'"{info["name"]}" was exported from {info["source"]}', info["layers"]
         if info["source_digests"] != digests:
             raise ModelChangedError(f"{origin}, whose files are not those of {source}")
         served = (layer.get("weight_digests") or {}).get("settings")
-        if served not in (None, settings_digest(config)) or layer.get("top_k") not in (None, *top_ks):
+        if served not in (None, settings) or layer.get("top_k") not in (None, *top_ks):
             raise ModelChangedError(f"{origin}, whose config gives its FFNs other settings than that of {source}")
 
 

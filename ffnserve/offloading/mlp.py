@@ -16,23 +16,23 @@ from .scope import Scope
 
 
 class RemoteMLP(Placeholder):
-    def __init__(self, target: Target, returns_pair: bool, noise: str | None) -> None:
+    def __init__(self, target: Target, returns_pair: bool, in_training: str | None) -> None:
         """With `returns_pair`, it gives None beside its output, where the model expects the router's scores.
 
-        `noise` is a setting by which the original was random in training.
+        `in_training` is anything that the original had in training, and the server has not.
         """
         super().__init__()
         self.client, self.layer, self.function = target.client, str(target.layer), RemoteFunction(target)
-        self.returns_pair, self.noise = returns_pair, noise
+        self.returns_pair, self.in_training = returns_pair, in_training
         self.edits, self.recorders = Scope[Edit](), Scope[Recorder]()
         self.served_adapter: Any = None
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, None]:
         """[..., d_model] -> [..., d_model]. Bloom has its MLP add the residual."""
-        if self.training and self.noise:
+        if self.training and self.in_training:
             raise ValueError(
-                f"{self.path} has {self.noise} in training, which the server does not apply; "
-                "call eval() on the model, or load it with that setting of its config at 0"
+                f"{self.path} has {self.in_training} in training, which the server cannot apply; "
+                "call eval() on the model, or load it without that"
             )
         if self.served_adapter is not None:
             self.served_adapter.check()
@@ -61,7 +61,7 @@ class RemoteMLP(Placeholder):
             if not recorder.needs_gradient:
                 once(piece, read)
             elif y.requires_grad:
-                y.register_hook(read)  # type: ignore[no-untyped-call]
+                y.register_hook(read)
         return y
 
     def extra_repr(self) -> str:

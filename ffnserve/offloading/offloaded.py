@@ -138,6 +138,8 @@ class Offloaded:
             raise ValueError(f'"{coder}" does not say where its inputs come from; give hook_point')
         if centred is None:
             raise ValueError(f'"{coder}" does not say whether its inputs had their mean taken out; give centred')
+        for mlp in self._mlps.values():
+            mlp.edits.was_entered = True  # So that a checkpoint which would lose the steering is refused too.
         with steering(self._model, client, info, edit, centred, all_threads):
             yield
         edit.warn_if_it_missed(f'the steering by "{coder}"', all_threads)

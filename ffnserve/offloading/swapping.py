@@ -49,8 +49,8 @@ def find_mlps(model: Any, layers: Layers) -> dict[str, Mlp]:
     for path, module in modules.items():
         if isinstance(module, RemoteMLP | Passthrough):
             remote[module.layer].append(path)
-    for paths in remote.values():
-        paths.sort(key=lambda path: (not isinstance(modules[path], RemoteMLP), bool(modules[path].gives_output)))
+    for each in remote.values():
+        each.sort(key=lambda path: (not isinstance(modules[path], RemoteMLP), bool(modules[path].gives_output)))
     found = {layer: Mlp(tuple(paths), re.sub(r"(.*\.\d+)\..*", r"\1", paths[0])) for layer, paths in remote.items()}
     for layer, place in locate(family, [f"{path}.weight" for path in modules], "the model").items():
         if layer in found:
@@ -71,7 +71,7 @@ def swap(model: Any, mlps: dict[str, Mlp], client: Client, name: str, fingerprin
         remote = RemoteMLP(
             Target(client, name, layer, "mlp", fingerprint),
             returns_pair=is_mixture and mixture is not None and mixture.returns_pair,
-            noise=_noise_in(own, model.get_submodule(layer_path)),
+            in_training=_only_in_training(own, model.get_submodule(layer_path)),
         )
         if adapted := adapter_layers(own):
             from .adapters import ServedAdapter
@@ -91,8 +91,11 @@ def swap(model: Any, mlps: dict[str, Mlp], client: Client, name: str, fingerprin
     guard_saving(model)
 
 
-def _noise_in(own: list[nn.Module], layer: nn.Module) -> str | None:
-    """Names a setting by which the MLP is random in training. Some layers apply dropout between its halves."""
+def _only_in_training(own: list[nn.Module], layer: nn.Module) -> str | None:
+    """Names what the MLP does in training alone. Some layers apply dropout between its halves."""
+    for inner in adapter_layers(own):
+        if any(weight.requires_grad for name, weight in inner.named_parameters() if "lora_" in name):
+            return "a trainable adapter"
     rates = {"activation_dropout": getattr(layer, "activation_dropout", 0)}
     for module in own:
         for path, inner in module.named_modules():

@@ -206,7 +206,7 @@ def test_a_folder_with_no_digests_is_refused_where_rounding_could_hide_a_change(
         manifest["weight_digests"] = {}
     with hosted(tmp_path / "old") as server, Client(server.url) as client:
         offload(load(folder), client, "old")
-        with pytest.raises(ModelChangedError, match="no digests.*load_offloaded"):
+        with pytest.raises(ModelChangedError, match=r"no digests.*load_offloaded"):
             offload(load(folder, dtype=torch.bfloat16), client, "old")
 
 

@@ -18,11 +18,12 @@ from .families.table import ACTIVATION_NAMES, EXPERT_KEYS, family_of
 TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _PATTERNS = 1 << 16
 _AT_ONCE = 1 << 22
+_ADAPTER_SCALE = ("lora_alpha", "alpha_pattern", "use_rslora", "use_dora")
 
 
 def mlp_settings(config: Config) -> dict[str, Any]:
     """Everything that the family table reads from a config to build its MLPs."""
-    family, found = family_of(config, "the model"), {}
+    family, found = family_of(config, "the model"), dict[str, Any]()
     for stack in family.stacks:
         own = stack.described_in(config)
         rows: dict[str, Any] = {"bias": family.bias, "is_gated": bool(family.projections[0].gate)}
@@ -37,8 +38,10 @@ def mlp_settings(config: Config) -> dict[str, Any]:
     return found
 
 
-def settings_digest(config: Config) -> str:
-    return hashlib.sha256(json.dumps(mlp_settings(config), sort_keys=True).encode()).hexdigest()[:32]
+def settings_digest(config: Config, adapter: Config | None = None) -> str:
+    """`adapter` is the config of a LoRA adapter, whose scale is in none of its tensors."""
+    settings = mlp_settings(config) | {key: value for key in _ADAPTER_SCALE if adapter and (value := adapter.get(key))}
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def rounded_digests(tensors: Iterable[Tensor]) -> dict[str, str]:
