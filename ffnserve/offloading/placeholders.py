@@ -98,6 +98,14 @@ class Passthrough(Placeholder):
         return x
 
 
+def refuse_targeted_weights(model: nn.Module, weights: list[str], *_: object) -> None:
+    """A forward pre-hook. PEFT finds `target_parameters`, such as stacked experts, only among weights that exist."""
+    for config in getattr(model, "peft_config", {}).values():
+        for target in getattr(config, "target_parameters", None) or ():
+            if any(f".{name}".endswith(f".{target}") for name in weights):
+                raise ValueError(f"an adapter targets {target}, which is offloaded; leave its layer out of `layers`")
+
+
 def _unwrapped(module: Any) -> Any:
     """The module inside any layer of PEFT's."""
     return module.get_base_layer() if hasattr(module, "get_base_layer") else module

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -20,7 +21,7 @@ from .function import Target
 from .hooks import check_hooks
 from .mlp import RemoteMLP
 from .passes import owner_of, watch_passes
-from .placeholders import Passthrough
+from .placeholders import Passthrough, refuse_targeted_weights
 from .probing import adapter_layers, check_same
 from .saving import guard_saving
 
@@ -79,13 +80,17 @@ def swap(model: Any, mlps: dict[str, Mlp], client: Client, name: str, fingerprin
             remote.served_adapter = ServedAdapter.of(adapted)
         remotes[layer] = [remote, *(Passthrough(layer) for _ in paths[1:])]
     watched = {owner_of(model, path) for path, module in model.named_modules() if isinstance(module, RemoteMLP)}
+    starts = tuple(f"{path}." for mlp in mlps.values() for path in mlp.paths)
+    weights = [path for path, _ in model.named_parameters() if path.startswith(starts)]
     for layer, mlp in mlps.items():
         for path, placeholder in zip(mlp.paths, remotes[layer], strict=True):
             placeholder.replace(model.get_submodule(path), path, path == mlp.paths[0], path == mlp.paths[-1])
             model.set_submodule(path, placeholder)
-    for owner in {owner_of(model, mlp.paths[0]) for mlp in mlps.values()} - watched:
-        watch_passes(owner)
-        owner.register_forward_pre_hook(pin_checkpoints)
+    for owner in {owner_of(model, mlp.paths[0]) for mlp in mlps.values()}:
+        if owner not in watched:
+            watch_passes(owner)
+            owner.register_forward_pre_hook(pin_checkpoints)
+        owner.register_forward_pre_hook(partial(refuse_targeted_weights, model, weights))
     for stack in {_stack_of(model, mlp.paths[0]) for mlp in mlps.values() if mlp.is_mixture}:
         stack.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
     guard_saving(model)

@@ -284,3 +284,11 @@ def test_a_recording_leaves_out_the_tokens_that_assisted_decoding_rejected(folde
     with remote_of(model).record([1], neurons=[2, 3]) as expected:
         model(ids[:, :-1])
     assert row_error(seen[1].values, expected[1].values) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:target_parameters")
+def test_an_adapter_for_the_weights_of_offloaded_experts_is_refused(folder, client):
+    config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+    model = peft.get_peft_model(load_offloaded(folder / "mixtral", client, "mixtral"), config)
+    with pytest.raises(ValueError, match=r"targets experts\.down_proj, which is offloaded"):
+        model(IDS)
