@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from ffnserve_server.openmp import lend_threads
+
 from ..client.client import Client, Neurons
 
 # An operator takes only tensors and constants, so it finds its function by a key.
