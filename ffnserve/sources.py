@@ -121,6 +121,7 @@ def _in_child(*arguments: str) -> Path:
 
 def _export(job: str, source: str, layers: str = "", precision: str = "") -> Path:
     from ffnserve_export.examples import export_examples
+    from ffnserve_export.hard_links import link_duplicates
     from ffnserve_export.sources import open_source
 
     if job == "examples":
@@ -137,6 +138,7 @@ def _export(job: str, source: str, layers: str = "", precision: str = "") -> Pat
         elif not (folder / MANIFEST).exists():
             chosen = describe_layers(available_layers(opened.layers(), layers)) if layers else None
             opened.export(_private(folder), chosen, precision)  # type: ignore[arg-type]
+            link_duplicates(folder, lock.parent)
     return folder
 
 

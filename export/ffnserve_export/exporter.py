@@ -23,6 +23,7 @@ from ffnserve_models.readers.vocabulary import Vocabulary
 
 from .errors import DifferenceError, ExportError
 from .folder import Folder
+from .frontends.adapters import convert_adapted
 from .frontends.converter import Options
 from .frontends.modules import as_module, convert, evaluating
 from .writer import LayerWriter
@@ -111,9 +112,10 @@ def export_checkpoint(
         writer = LayerWriter(folder, options.precision)
         with tqdm(chosen, desc="exporting", unit="layer") as names:
             for name in names:
-                (layer,) = convert(module := reader.read(name), options)
+                module, base = reader.read(name), reader.read_base(name) if isinstance(reader, Checkpoint) else None
+                (layer,) = convert(module, options) if base is None else [convert_adapted(module, base, options)]
                 writer.write(name, layer, _store_readout(vocabulary, name, module, folder) if vocabulary else None)
-                del layer, module  # Only one layer is in memory at a time.
+                del layer, module, base  # Only one layer is in memory at a time.
         manifest = Manifest(
             **writer.manifest_fields(),
             **reader.notes,

@@ -36,7 +36,9 @@ class LayerWriter:
     def write(self, name: str, layer: ConvertedLayer, readout: Readout | None = None) -> None:
         folder, converter, graph = self._folder, layer.converter, layer.graph
         self._judge, self._lengths = layer.judge.name, layer.lengths
-        experts, weights = list(map(self._store, converter.experts)), self._store(converter.tensors)
+        experts, weights = list(map(self._store, converter.experts)), [self._store(converter.tensors)]
+        if converter.adapter_tensors:
+            weights.append(self._store(converter.adapter_tensors))
         if self._precision is not FP32 and not (experts or self._precision in converter.formats):
             raise ExportError(
                 f"{self._precision.name} applies to linear layers, and this module has none; export it in fp32"
@@ -49,7 +51,7 @@ class LayerWriter:
         spec = Layer(
             name=name,
             graph=graph,
-            weights=[weights],
+            weights=weights,
             experts=experts,
             storage=converter.storage(),
             onnx=self._store_standard(layer, weights) if is_standard else None,
@@ -90,15 +92,18 @@ class LayerWriter:
     def _store(self, tensors: Mapping[str, Array]) -> str:
         return self._folder.add(".safetensors", lambda path: safetensors.numpy.save_file(dict(tensors), path))
 
-    def _store_standard(self, layer: ConvertedLayer, weights: str) -> str:
-        """Its initializers point at their bytes in the layer's safetensors file."""
-        proto = standard_model(layer.graph, Tensors(layer.converter.tensors), bool(layer.lengths)).proto
-        with (self._folder.path / weights).open("rb") as file:
-            entries, data_start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+    def _store_standard(self, layer: ConvertedLayer, weights: list[str]) -> str:
+        """Its initializers point at their bytes in the layer's safetensors files."""
+        tensors = Tensors(layer.converter.tensors | layer.converter.adapter_tensors)
+        proto, places = standard_model(layer.graph, tensors, bool(layer.lengths)).proto, {}
+        for name in weights:
+            with (self._folder.path / name).open("rb") as file:
+                entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                places |= {key: (name, file.tell(), *entry["data_offsets"]) for key, entry in entries.items()}
         for tensor in proto.graph.initializer:
             if tensor.external_data:
-                start, stop = entries[tensor.name]["data_offsets"]
+                name, data_start, start, stop = places[tensor.name]
                 tensor.ClearField("external_data")
-                for key, value in (("location", weights), ("offset", data_start + start), ("length", stop - start)):
+                for key, value in (("location", name), ("offset", data_start + start), ("length", stop - start)):
                     tensor.external_data.add(key=key, value=str(value))
         return self._folder.add_bytes(".onnx", proto.SerializeToString())

@@ -66,8 +66,7 @@ def altered_in(stack: GMLP) -> str | None:
 
 
 def convert_feed_forward(module: nn.Module, options: Options) -> ConvertedLayer:
-    judge = Judge({"block": module, "mlp": getattr(module, "mlp", module)})
-    module = in_float32(module)
+    source, module = module, in_float32(module)
     mlp = module.mlp if isinstance(module, Block) else module
     if not isinstance(d_model := getattr(mlp, "d_model", None), int):
         raise ExportError(f"the block's MLP is a {type(mlp).__name__}, which has no d_model")
@@ -92,6 +91,14 @@ def convert_feed_forward(module: nn.Module, options: Options) -> ConvertedLayer:
         y = pieces.converter.apply("add", "x", y) if module.residual else y
         y = pieces.norm("output_norm", module.output_norm if is_post else None, y)
         y = pieces.applied("mul", y, "output_scale", module.output_scale if isinstance(module, ScaledBlock) else None)
+    graph = pieces.converter.finish(y, (x, inner), hidden)
+    return ConvertedLayer(graph, pieces.converter, judge_of(source, module))
+
+
+def judge_of(source: nn.Module, module: nn.Module) -> Judge:
+    """`module` is the source in float32."""
+    judge = Judge({"block": source, "mlp": getattr(source, "mlp", source)})
+    mlp = module.mlp if isinstance(module, Block) else module
 
     def both_inputs(rows: Tensor) -> Tensor:
         return torch.cat([rows, module._before(rows) if isinstance(module, Block) else rows])
@@ -101,7 +108,7 @@ def convert_feed_forward(module: nn.Module, options: Options) -> ConvertedLayer:
         judge.experts = lambda rows: set(mlp.router.choose(mlp.router(both_inputs(rows)))[0].unique().tolist())
     elif isinstance(mlp, SparseMLP) and mlp.jumps:
         judge.margin = lambda rows: mlp.margin(both_inputs(rows)).view(2, -1).amin(0)
-    return ConvertedLayer(pieces.converter.finish(y, (x, inner), hidden), pieces.converter, judge)
+    return judge
 
 
 def convert_gmlp(stack: GMLP, options: Options) -> Iterator[ConvertedLayer]:

@@ -32,6 +32,7 @@ class Converter(GraphBuilder):
         super().__init__(d_in)
         self.options = options
         self.tensors: dict[str, Array] = {}
+        self.adapter_tensors: dict[str, Array] = {}  # These go in a second file, and replace any of the same name.
         self.models: list[bytes] = []
         self.experts: Iterable[dict[str, Array]] = ()  # Each is read as it is written.
         self.formats: list[WeightFormat] = []  # These are the matrices' or, in a mixture, the one of its experts.

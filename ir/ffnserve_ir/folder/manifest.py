@@ -89,7 +89,7 @@ class Readout(BaseModel):
 class Layer(BaseModel):
     name: str = Field(pattern=r"^([a-z]+\.)?[0-9]+$")
     graph: Annotated[Graph, PlainValidator(_read_graph), PlainSerializer(_write_graph)]
-    weights: list[File]
+    weights: list[File]  # A tensor in a later file replaces one of the same name.
     experts: list[File] = []  # Each routed expert's tensors are in a file of their own.
     storage: Storage  # This is the widest format of its matrices or, in a mixture, of its experts'.
     onnx: File | None = None  # This is the whole layer as a standard ONNX model, for other programs.
@@ -130,12 +130,15 @@ class Layer(BaseModel):
 
     def tensors(self, folder: Path, experts: Container[int] | None = None) -> Tensors:
         """With `experts`, the others are left out."""
-        own = {key: tensor for name in self.weights for key, tensor in read_tensors(folder, name).items()}
+        files = {name: read_tensors(folder, name) for name in self.weights}
+        own_files = {key: name for name in self.weights for key in files[name]}
+        own = {key: files[name][key] for key, name in own_files.items()}
 
         def expert(number: int) -> dict[str, Any] | None:
             return read_tensors(folder, self.experts[number]) if experts is None or number in experts else None
 
-        return Tensors(own, expert, self.storage, partial(read_checked, folder))
+        expert_files = tuple(self.experts) if experts is None else ()
+        return Tensors(own, expert, self.storage, partial(read_checked, folder), own_files, expert_files)
 
     def files(self) -> set[str]:
         names = [*self.weights, *self.experts, *self._models(), self.reference.input, *self.reference.outputs.values()]

@@ -1,6 +1,7 @@
-"""How a module is filled with a checkpoint's matrices, which may be quantised."""
+"""How a module is filled with a checkpoint's matrices, which may be quantised or adapted."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import ml_dtypes
 import torch
@@ -8,7 +9,28 @@ from torch import Tensor, nn
 
 from ffnserve_ir.matrix import Array, StoredMatrix
 
-Matrix = Tensor | StoredMatrix
+
+@dataclass(frozen=True)
+class LowRankMatrix:
+    """`merged` is scale * W + b a, where W is the base model's matrix and `scale` has a factor for each output."""
+
+    merged: Tensor
+    a: Tensor
+    b: Tensor
+    scale: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.merged)
+
+    def __getitem__(self, rows: slice) -> "LowRankMatrix":
+        return LowRankMatrix(self.merged[rows], self.a, self.b[rows], None if self.scale is None else self.scale[rows])
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.merged.shape
+
+
+Matrix = Tensor | StoredMatrix | LowRankMatrix
 
 
 def as_array(tensor: Tensor) -> Array:
@@ -20,17 +42,28 @@ def as_array(tensor: Tensor) -> Array:
 
 
 def widened(matrix: Matrix) -> Tensor:
-    return torch.from_numpy(matrix.values()) if isinstance(matrix, StoredMatrix) else matrix.contiguous()
+    if isinstance(matrix, StoredMatrix):
+        return torch.from_numpy(matrix.values())
+    return (matrix.merged if isinstance(matrix, LowRankMatrix) else matrix).contiguous()
 
 
 def load_state(module: nn.Module, state: Mapping[str, Matrix]) -> None:
-    """A linear layer computes with a quantised weight in float32, and keeps the original for `quantised_form`."""
+    """A linear layer computes with one float32 weight, and keeps the original for `quantised_form` or `low_rank_of`."""
     module.load_state_dict({name: widened(matrix) for name, matrix in state.items()}, assign=True)
     for name, matrix in state.items():
-        if isinstance(matrix, StoredMatrix) and matrix.format.group:
-            vars(module.get_submodule(name.removesuffix(".weight")))["quantised"] = matrix
+        if isinstance(matrix, LowRankMatrix) or (isinstance(matrix, StoredMatrix) and matrix.format.group):
+            vars(module.get_submodule(name.removesuffix(".weight")))["original"] = matrix
 
 
 def quantised_form(linear: nn.Module) -> StoredMatrix | None:
-    found = vars(linear).get("quantised")
+    found = vars(linear).get("original")
     return found if isinstance(found, StoredMatrix) else None
+
+
+def low_rank_of(linear: nn.Module) -> LowRankMatrix | None:
+    found = vars(linear).get("original")
+    return found if isinstance(found, LowRankMatrix) else None
+
+
+def take_weight(linear: nn.Linear, source: nn.Linear) -> None:
+    linear.weight, vars(linear)["original"] = source.weight, vars(source).get("original")

@@ -41,9 +41,17 @@ class Checkpoint:
         self._adapted = self._match(self.adapter) if self.adapter else {}
 
     def read(self, layer: str) -> nn.Module:
+        """Any adapter is merged in."""
+        return self._read(layer, self.adapter)
+
+    def read_base(self, layer: str) -> nn.Module | None:
+        """The layer without its adapter, if that changes it."""
+        return self._read(layer, None) if self._adapted.get(layer) else None
+
+    def _read(self, layer: str, adapter: Adapter | None) -> nn.Module:
         family, place = self.family, self._places[layer]
         config, label = place.stack.described_in(self.config), f"layer {layer} of {self.files.label}"
-        tensors = LayerTensors(self.tensors, place.prefix, self._scheme, self.adapter, self._adapted.get(layer, {}))
+        tensors = LayerTensors(self.tensors, place.prefix, self._scheme, adapter, self._adapted.get(layer, {}))
         mlp = self._mlp(tensors, place, config, label)
         state = self._norms_and_scales(tensors, config, mlp.d_model)
         tensors.refuse_unused(self._modules())

@@ -43,8 +43,8 @@ class LayerTensors:
         """Its weight [outputs, inputs] and its bias. With `expert`, its tensors have one more axis in front."""
         stem, bias_name = self.claim(module, has_bias)
         matrix, bias = self._matrix(stem, expert), None
-        if (replacement := self._replacement(f"{module}.weight")) is not None:
-            matrix = replacement
+        if (whole := self._replacement(f"{module}.weight")) is not None:
+            matrix = whole
         # MXFP4 has the outputs first, whatever the unquantised layout.
         if transposed and not (isinstance(matrix, StoredMatrix) and matrix.format.name == "mxfp4"):
             matrix = widened(matrix).T
@@ -53,7 +53,8 @@ class LayerTensors:
             if (replacement := self._replacement(f"{module}.bias")) is not None:
                 bias = replacement
         if self._adapter and self._adapter.changes(theirs := self._adapted.get(module, "")) and expert is None:
-            return self._adapter.merged(theirs, widened(matrix), bias)
+            low_rank, bias = self._adapter.applied(theirs, widened(matrix), bias)
+            matrix = low_rank if whole is None else low_rank.merged
         return matrix, bias
 
     def claim(self, module: str, has_bias: bool) -> tuple[str, str | None]:

@@ -84,7 +84,7 @@ class LoadedLayer:
                 tensors = _last_tensors(
                     self._folder, *([self.spec.experts[number]] if is_routed else self.spec.weights)
                 )
-            return tensors.matrix(name, outputs, inputs), tensors.bias(name, outputs)
+            return tensors.adapted(name, outputs, inputs)
 
         gate = read(hidden.gate, width, graph.d_in) if hidden.gate else None
         return NeuronWeights(read(hidden.up, width, graph.d_in), gate, read(hidden.down, graph.d_out, width)[0])

@@ -1,4 +1,4 @@
-"""A LoRA adapter as PEFT saves it, merged into the base model's matrices as they are read.
+"""A LoRA adapter as PEFT saves it, applied to the base model's matrices as they are read.
 
 Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models": https://arxiv.org/abs/2106.09685
 Liu et al., "DoRA: Weight-Decomposed Low-Rank Adaptation": https://arxiv.org/abs/2402.09353
@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...blocks.matrices import LowRankMatrix
 from ..sources.files import CheckpointError, Files
 from ..sources.tensors import Tensors
 
@@ -55,7 +56,7 @@ class Adapter:
     def changes(self, module: str) -> bool:
         return f"{module}.lora_A.weight" in self.names
 
-    def merged(self, module: str, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def applied(self, module: str, weight: Tensor, bias: Tensor | None) -> tuple[LowRankMatrix, Tensor | None]:
         """`weight` is [outputs, inputs]."""
         config, rank = self.config, self._for_module(module, "r", "rank_pattern")
         first, second = self._needed(f"{module}.lora_A.weight"), self._needed(f"{module}.lora_B.weight")
@@ -71,10 +72,11 @@ class Adapter:
         )
         weight = weight.addmm(second, first, alpha=scale)
         if config.get("use_dora"):
-            weight = weight * (self._needed(f"{module}.lora_magnitude_vector") / weight.norm(dim=1))[:, None]
-        elif config.get("lora_bias"):
+            factors = (self._needed(f"{module}.lora_magnitude_vector") / weight.norm(dim=1))[:, None]
+            return LowRankMatrix(weight * factors, first, second * scale * factors, factors[:, 0]), bias
+        if config.get("lora_bias"):
             bias = self._needed(f"{module}.lora_B.bias") * scale + (0 if bias is None else bias)
-        return weight, bias
+        return LowRankMatrix(weight, first, second * scale), bias
 
     def _needed(self, name: str) -> Tensor:
         return self.tensors[self.names.get(name, name)]

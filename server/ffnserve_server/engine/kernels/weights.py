@@ -1,11 +1,13 @@
-"""A layer's tensors as the kernels read them. Each is copied once, however many programs use it."""
+"""A layer's tensors as the kernels read them. Each is copied once, however many programs and models use it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
+from weakref import WeakValueDictionary
 
 from ffnserve_ir import operations as ops
 from ffnserve_ir.graph import Graph, Node
-from ffnserve_ir.matrix import Array, shaped
+from ffnserve_ir.low_rank import adapted
+from ffnserve_ir.matrix import Array, Matrix, shaped
 from ffnserve_ir.tensors import Tensors
 from ffnserve_ir.weight_formats import WeightFormat
 
@@ -13,6 +15,9 @@ from ..device import MatrixReader
 from .codegen.compiler import Compiler
 from .codegen.memory import owned
 from .matmul.linear import Linear
+
+# The filled matrices of every loaded model, by their content. None is written again, and each goes with its last model.
+_SHARED: WeakValueDictionary[Hashable, Linear] = WeakValueDictionary()
 
 
 class Weights:
@@ -22,6 +27,7 @@ class Weights:
         self._compiler, self._threads, self._tensors = compiler, threads, tensors
         self._arrays: dict[tuple[str, tuple[int, ...]], Array] = {}
         self._linears: dict[tuple[tuple[str, ...], int, int, int], Linear] = {}
+        self._unfilled: list[tuple[Hashable | None, Linear]] = []
         self._an_expert: Tensors | None = None
 
     def vector(self, name: str | None, *shape: int) -> Array | None:
@@ -52,32 +58,49 @@ class Weights:
         return self._format(graph, first) == self._format(graph, second)
 
     def linear(self, graph: Graph, nodes: Sequence[Node]) -> Linear:
-        """Experts' matrices stay empty until `finish`. A matrix that is held already may lie beside another."""
+        """New matrices stay empty until `finish`. A matrix that is held already may lie beside another."""
         names = tuple(node.op.weight for node in nodes if isinstance(node.op, ops.Linear))
         result, inputs = graph.types[nodes[0].name], graph.types[nodes[0].inputs[0]].width
         if held := self._holding(graph, nodes[0]):
             return held
         key = names, result.width, inputs, result.experts
-        linear = self._linears[key] = Linear(self._compiler, self._threads, self._format(graph, nodes[0]), *key)
-        if not result.experts:
-            linear.fill(0, self._tensors)
+        contents = [self._tensors.identity(name, bool(result.experts)) for name in names]
+        identity = (self._compiler, self._threads, key, *contents) if all(contents) else None
+        if (linear := _SHARED.get(identity)) is None:
+            linear = Linear(self._compiler, self._threads, self._format(graph, nodes[0]), *key)
+            self._unfilled.append((identity, linear))
+        self._linears[key] = linear
         return linear
 
     def finish(self) -> None:
-        """Reads the experts, one at a time, and lets the tensors go. Later graphs can use only what is held."""
-        linears = [linear for linear in self._linears.values() if linear.experts]
-        for number in range(linears[0].experts if linears else 0):
+        """Fills the new matrices, and lets the tensors go. Later graphs can use only what is held."""
+        for _, linear in self._unfilled:
+            if not linear.experts:
+                linear.fill(0, self._tensors)
+        # Experts that are shared are read too, or a damaged folder would load only while another model did.
+        for number in range(max((linear.experts for linear in self._linears.values()), default=0)):
             if tensors := self._tensors.of_expert(number):
-                for linear in linears:
-                    linear.fill(number, tensors)
-        self._tensors, self._an_expert = Tensors({}), None
+                for _, linear in self._unfilled:
+                    if linear.experts:
+                        linear.fill(number, tensors)
+        _SHARED.update({identity: linear for identity, linear in self._unfilled if identity})
+        self._tensors, self._an_expert, self._unfilled = Tensors({}), None, []
 
     def readers(self) -> dict[tuple[str, bool], MatrixReader]:
         return {
             (name, bool(linear.experts)): partial(linear.unpacked, side)
+            if linear.experts
+            else partial(self._read, name)
             for linear in self._linears.values()
             for side, name in enumerate(linear.names)
         }
+
+    def _read(self, name: str, _: int) -> tuple[Matrix, Array | None]:
+        """A dense matrix and its bias, with any adapter's update."""
+        dense = [linear for linear in self._linears.values() if not linear.experts]
+        held = {key: linear.unpacked(side, 0) for linear in dense for side, key in enumerate(linear.names)}
+        vectors = {key: vector for (key, _), vector in self._arrays.items()}
+        return adapted(name, held[name][1], {key: matrix for key, (matrix, _) in held.items()}, vectors)
 
     def _holding(self, graph: Graph, node: Node) -> Linear | None:
         assert isinstance(node.op, ops.Linear)
