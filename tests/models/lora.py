@@ -17,8 +17,11 @@ def adapted(folder, model_type="llama", settings=None, **options):
     """Saves `base` and `adapter`, and gives the model as PEFT runs it, with nothing merged."""
     auto = transformers.AutoModel if model_type in ("bert", "vit") else transformers.AutoModelForCausalLM
     randomised(auto.from_config(small_config(model_type, **settings or {}))).save_pretrained(folder / "base")
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": FFN} | options)
-    model = peft.get_peft_model(auto.from_pretrained(folder / "base"), config)
+    return adapt(auto.from_pretrained(folder / "base"), folder, **options)
+
+
+def adapt(base, folder, **options):
+    model = peft.get_peft_model(base, peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": FFN} | options))
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += torch.randn(parameter.shape, generator=torch.Generator().manual_seed(1)) * 0.2
