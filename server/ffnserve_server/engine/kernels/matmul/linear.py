@@ -23,6 +23,8 @@ from .transposed import project_transposed, turned_layout
 # Reading only the weights of the neurons that fired pays while fewer than one in this many did.
 _SPARSE_SHARE = 8
 _TASKS_PER_THREAD = 4
+# In wider vectors than this, half of a rank-8 adapter's first factor would be padding.
+_NARROW_LANES = 8
 
 
 class Linear:
@@ -40,7 +42,8 @@ class Linear:
     ) -> None:
         self._compiler, self._threads = compiler, threads
         self.names, self.experts, self._outputs, self._inputs = names, experts, outputs, inputs
-        self._layout = layout = Layout.fitting(storage, outputs, compiler.target.lanes)
+        is_narrow = outputs <= _NARROW_LANES < compiler.target.lanes and not storage.group
+        self._layout = layout = Layout.fitting(storage, outputs, _NARROW_LANES if is_narrow else compiler.target.lanes)
         self._columns, self._slices = -(-outputs // layout.width), -(-inputs // layout.slice_inputs)
         # The panels of a gate and of its values take turns, as they are read.
         self._panels = memory.allocate((experts or 1, self._columns, len(names), self._slices), layout.slice_type)
@@ -89,7 +92,7 @@ class Linear:
         return [*steps, self._product(project, layout, side, x, blocks, **own, **epilogue)]
 
     def transposed_step(self, name: str, x: Buffer, blocks: Buffer | None, epilogue: dict[str, Any]) -> Step:
-        tiles = turned_layout(self._layout.lanes)
+        tiles = turned_layout(self._compiler.target.lanes)
         return self._product(project_transposed, tiles, self.names.index(name), x, blocks, **epilogue)
 
     def _product(

@@ -164,7 +164,7 @@ def _any_list_is_full(code: Code, fired: Rows, first: Value, rows: Value) -> Val
 
 def _multiply_fired(code: Code, layout: Layout, x: Pointer, fired: Pointer, panel: Pointer, sums: Pointer) -> None:
     """One row's product, which reads only the listed inputs' weights. It sums in the same runs as `multiply`."""
-    lanes, slice_bytes = code.lanes, layout.slice_type.itemsize
+    lanes, slice_bytes = layout.lanes, layout.slice_type.itemsize
     count, position = fired[0].to(I64), code.variable(1)
 
     def input_at(place: Value) -> Value:

@@ -63,7 +63,7 @@ def multiply_tile(code: Code, tile: Tile) -> None:
 
 def _float_tile(code: Code, tile: Tile) -> None:
     layout, slice_bytes = tile.layout, tile.layout.slice_type.itemsize
-    totals = _totals(code, tile, lambda row, number: code.constant(0, F32, code.lanes))
+    totals = _totals(code, tile, lambda row, number: code.constant(0, F32, layout.lanes))
     x = [tile.x.at(code.constant(row)) for row in range(tile.rows)]
     index, offset = code.variable(0), code.variable(0)
     with code.loop() as leave_if:
@@ -78,7 +78,7 @@ def _float_tile(code: Code, tile: Tile) -> None:
         offset.set(offset + slice_bytes)
     for (row, number), total in totals.items():
         sums = tile.sums_at(row, number)
-        sums.store(sums.load(code.lanes) + total)
+        sums.store(sums.load(layout.lanes) + total)
 
 
 def _quantised_tile(code: Code, tile: Tile) -> None:
@@ -114,7 +114,7 @@ def _add_products(
     code: Code, tile: Tile, totals: dict[tuple[int, int], Variable], weights: dict[int, Value], x: list[Pointer]
 ) -> None:
     for row in range(tile.rows):
-        value = x[row].load().spread(code.lanes)
+        value = x[row].load().spread(tile.layout.lanes)
         for number in tile.vectors:
             totals[row, number].set(weights[number].fma(value, totals[row, number]))
 

@@ -37,7 +37,7 @@ def project_transposed(
     **operands: Operand,
 ) -> None:
     """y = expression(x W), where W is the first of `held` matrices whose panels take turns."""
-    lanes, width, slice_bytes = code.lanes, turned_layout(code.lanes).width, layout.slice_type.itemsize
+    lanes, width, slice_bytes = layout.lanes, turned_layout(code.lanes).width, layout.slice_type.itemsize
     columns, panel_bytes = y.width.ceil_div(width), y.width.ceil_div(layout.slice_inputs) * slice_bytes
     sums, turned = code.array(F32, BLOCK_ROWS * width), code.array(F32, _RUN_OUTPUTS * width)
     widened = code.array(F32, width * layout.width)
@@ -71,7 +71,7 @@ def _widen(
     code: Code, layout: Layout, panel: Pointer, start: Value, inputs: Value, to_next_panel: Value, widened: Pointer
 ) -> None:
     """Writes a panel's weights for some inputs as [inputs, layout.width], and prefetches the next panel's."""
-    lanes, weight_format = code.lanes, layout.format
+    lanes, weight_format = layout.lanes, layout.format
     for offset in code.range(0, inputs, layout.word_inputs):
         slice_ = panel + (start + offset) // layout.slice_inputs * layout.slice_type.itemsize
         word = (start + offset) % layout.slice_inputs // layout.word_inputs

@@ -15,8 +15,8 @@ def _from_fp16(code: Code, halves: Value) -> Value:
 def float_weights(code: Code, layout: Layout, slice_: Pointer, number: int, place: Value | int) -> Value:
     """The float32 weights in one vector of a slice, for the input at this place in each word."""
     if layout.format.name == "fp16":
-        return _from_fp16(code, (slice_.viewed(I16) + number * code.lanes).load(code.lanes))
-    words = (slice_.viewed(I32) + number * code.lanes).load(code.lanes)
+        return _from_fp16(code, (slice_.viewed(I16) + number * layout.lanes).load(layout.lanes))
+    words = (slice_.viewed(I32) + number * layout.lanes).load(layout.lanes)
     if layout.format.name == "bf16":  # It is the top half of a float32.
         low, high = words << 16, words & -(1 << 16)
         words = (low, high)[place] if isinstance(place, int) else low.where(place.equals(0), high)
