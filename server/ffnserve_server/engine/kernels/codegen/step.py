@@ -46,6 +46,8 @@ class Step:
     there is a task for each block and column.
     """
 
+    __slots__ = ("_arrays", "buffers", "record")  # A model has thousands of steps.
+
     def __init__(
         self,
         compiler: Compiler,
@@ -62,8 +64,9 @@ class Step:
             words += _words(argument)
         function = compiler.function(_emit, (ADDRESS, ADDRESS, I64, I64), generator, tuple(kinds))
         self.record = np.array([function, block_rows, columns, count, *words], np.int64)
-        self.buffers = {argument for argument in arguments.values() if isinstance(argument, Buffer)}
-        self._arguments = arguments  # The record holds only addresses, so this keeps the arrays alive.
+        self.buffers = tuple(argument for argument in arguments.values() if isinstance(argument, Buffer))
+        # The record holds only addresses, so this keeps the arrays alive.
+        self._arrays = tuple(argument for argument in arguments.values() if isinstance(argument, np.ndarray))
 
 
 def _kind(argument: Hashable) -> Hashable:
