@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -15,12 +16,15 @@ from ..engine import Array
 
 _PROMOTED_TOKENS = 10
 _ROWS_AT_ONCE = 1024  # A matrix in 16 bits is widened a piece at a time.
+# A model and its adapters hold one output matrix. The key is its file's name, which is a digest.
+_SHARED: WeakValueDictionary[str | None, Array] = WeakValueDictionary()
 
 
 class Vocabulary:
     def __init__(self, folder: Path, manifest: Manifest, layers: Sequence[Layer]) -> None:
         self._tokens = _read_tokens(folder, manifest.vocabulary) if manifest.vocabulary else []
-        self._matrix = read_tensors(folder, manifest.unembedding).get("weight", np.empty(0))
+        matrix = read_tensors(folder, manifest.unembedding).get("weight", np.empty(0))
+        self._matrix = _SHARED.setdefault(manifest.unembedding, matrix)
         self._gains = {layer.name: read_array(folder, layer.readout.gains) for layer in layers if layer.readout}
         # Format 1 has each neuron's tokens ready.
         self._tables = {
