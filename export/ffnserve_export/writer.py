@@ -95,7 +95,8 @@ class LayerWriter:
     def _store_standard(self, layer: ConvertedLayer, weights: list[str]) -> str:
         """Its initializers point at their bytes in the layer's safetensors files."""
         tensors = Tensors(layer.converter.tensors | layer.converter.adapter_tensors)
-        proto, places = standard_model(layer.graph, tensors, bool(layer.lengths)).proto, {}
+        proto = standard_model(layer.graph, tensors, bool(layer.lengths)).proto
+        places: dict[str, tuple[Any, ...]] = {}
         for name in weights:
             with (self._folder.path / name).open("rb") as file:
                 entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))

@@ -1,13 +1,16 @@
 """An adapter is kept beside its base's matrices, which models then share. The judge is PEFT."""
 
-import gc
 import shutil
 import weakref
 
 import numpy as np
 import onnxruntime
+import peft
 import pytest
+import tokenizers
 import torch
+import transformers
+from safetensors.torch import load_file, save_file
 
 from ffnserve import sources
 from ffnserve_export.sources import open_source
@@ -18,9 +21,9 @@ from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_server.core.model import Model
 from ffnserve_server.engine import open_device
 from tests.export.test_quantised import CASES as QUANTISED
-from tests.judges import observe, sample_inputs
+from tests.judges import observe, sample_inputs, small_config
 from tests.models.lora import adapt, adapted
-from tests.support import row_error
+from tests.support import by_autograd, randomised, row_error, rows
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:::peft", "ignore:Model with `tie_word", "ignore:`lora_bias=True`", "ignore:.*no part of an FFN"
@@ -40,10 +43,10 @@ CASES = {
 }
 
 
-def exported(folder, precision="fp32"):
+def exported(folder, precision="fp32", vocab=False):
     """The only layer of the base and of the adapter."""
     return [
-        open_source(str(folder / name)).export(folder / "out" / name, None, precision).layers[0]
+        open_source(str(folder / name)).export(folder / "out" / name, None, precision, vocab=vocab).layers[0]
         for name in ("base", "adapter")
     ]
 
@@ -54,8 +57,8 @@ def loaded(folder, engine="auto"):
 
 def assert_answers_as(served, model, tolerance=1e-5):
     for (layer, part), (x, y) in observe(model, **sample_inputs(model)).items():
-        rows = x.reshape(-1, x.shape[-1])
-        assert row_error(served.layers[layer].programs[Variant(part)].run(rows), y.reshape(rows.shape)) < tolerance
+        flat = x.reshape(-1, x.shape[-1])
+        assert row_error(served.layers[layer].programs[Variant(part)].run(flat), y.reshape(flat.shape)) < tolerance
 
 
 def packed(served, expert=0):
@@ -123,6 +126,54 @@ def test_a_neurons_weights_are_the_adapted_ones(tmp_path, engine):
         assert row_error(neuron["writes"], mlp.down_proj(units)[5] - mlp.down_proj(0 * units)[5]) < 1e-5
 
 
+def test_promoted_tokens_are_the_adapted_ones_from_a_shared_output_matrix(tmp_path):
+    model = adapted(tmp_path, settings=ONE_LAYER)
+    words = tokenizers.models.WordLevel({str(number): number for number in range(model.config.vocab_size)}, "0")
+    tokenizers.Tokenizer(words).save(str(tmp_path / "base/tokenizer.json"))
+    exported(tmp_path, vocab=True)
+    plain, served, down = (
+        loaded(tmp_path / "out/base"),
+        loaded(tmp_path / "out/adapter"),
+        model.model.layers[0].mlp.down_proj,
+    )
+    best = model.lm_head(down(torch.eye(down.in_features))[5] * model.model.norm.weight).detach().topk(10)
+    found = served.inspector.neuron(served.layers["0"], 5)["tokens"]
+    assert [token["id"] for token in found] == best.indices.tolist()
+    assert row_error([token["score"] for token in found], best.values) < 1e-5
+    assert served.inspector._vocabulary._matrix is plain.inspector._vocabulary._matrix
+
+
+@pytest.mark.parametrize("engine", ["auto", "onnxruntime"])
+def test_its_gradient_is_autograds_through_peft(tmp_path, engine):
+    model, (base, _) = adapted(tmp_path, settings=ONE_LAYER, use_dora=True), exported(tmp_path)
+    models = [loaded(tmp_path / "out" / name, engine) for name in ("base", "adapter")]
+    x, grad_y = rows(5, base.d_in), rows(5, base.d_out, seed=1)
+    found = models[1].layers["0"].program(Variant("mlp", gives="gradient")).run(np.concatenate([x, grad_y], axis=1))
+    assert row_error(found, by_autograd(model.model.layers[0].mlp, x, grad_y, "f4")) < 1e-5
+
+
+def test_a_routed_expert_is_merged_and_the_others_keep_their_files(tmp_path):
+    """PEFT reaches no single expert of a stack, so the adapter is written here, and merged by hand for the judge."""
+    model = randomised(transformers.AutoModelForCausalLM.from_config(small_config("qwen2_moe", **ONE_LAYER)))
+    model.save_pretrained(tmp_path / "base")
+    weights, name = load_file(tmp_path / "base/model.safetensors"), "model.layers.0.mlp.experts.1.up_proj"
+    outputs, inputs = weights[f"{name}.weight"].shape
+    first, second = torch.tensor(rows(2, inputs)), torch.tensor(rows(outputs, 2))
+    peft.LoraConfig(r=2, target_modules=["up_proj"], base_model_name_or_path=str(tmp_path / "base")).save_pretrained(
+        tmp_path / "adapter"
+    )
+    factors = {f"base_model.model.{name}.lora_{key}.weight": each for key, each in (("A", first), ("B", second))}
+    save_file(factors, tmp_path / "adapter/adapter_model.safetensors")
+    merged = shutil.copytree(tmp_path / "base", tmp_path / "merged")
+    save_file(
+        weights | {f"{name}.weight": weights[f"{name}.weight"] + 4 * second @ first}, merged / "model.safetensors"
+    )
+    base, adapter = exported(tmp_path)
+    assert [n for n, file in enumerate(adapter.experts) if file != base.experts[n]] == [1]
+    models = [loaded(tmp_path / "out" / each) for each in ("base", "adapter")]
+    assert_answers_as(models[1], transformers.AutoModelForCausalLM.from_pretrained(merged))
+
+
 def test_a_shared_matrix_goes_with_its_last_model_and_hides_no_damage(tmp_path):
     model, (base, _) = adapted(tmp_path, "llama4_text", MIXTURE), exported(tmp_path)
     plain, served = loaded(tmp_path / "out/base"), loaded(tmp_path / "out/adapter")
@@ -131,11 +182,9 @@ def test_a_shared_matrix_goes_with_its_last_model_and_hides_no_damage(tmp_path):
         loaded(tmp_path / "out/base")
     held = weakref.ref(packed(plain)[0].base)
     del plain
-    gc.collect()
     assert_answers_as(served, model)
     assert held() is not None
     del served
-    gc.collect()
     assert held() is None
 
 
