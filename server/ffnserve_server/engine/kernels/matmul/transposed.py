@@ -71,7 +71,7 @@ def _turn_words(
     code: Code, layout: Layout, panel: Pointer, start: Value, inputs: Value, to_next_panel: Value, turned: Pointer
 ) -> None:
     """Writes a panel's weights for some inputs as [layout.width, a turned panel's width]. It transposes whole words."""
-    lanes, width, words = code.lanes, turned_layout(code.lanes).width, panel.viewed(I32)
+    lanes, width, words = layout.lanes, turned_layout(code.lanes).width, panel.viewed(I32)
     last = (start + inputs - 1) // layout.word_inputs
     for down in code.range(0, inputs, lanes * layout.word_inputs):
         for across in code.range(0, layout.width, lanes):
@@ -89,7 +89,7 @@ def _widen(
     code: Code, layout: Layout, panel: Pointer, start: Value, inputs: Value, to_next_panel: Value, widened: Pointer
 ) -> None:
     """Writes a panel's weights for some inputs as a panel of float32, and prefetches the next panel's."""
-    lanes, weight_format = code.lanes, layout.format
+    lanes, weight_format = layout.lanes, layout.format
     for offset in code.range(0, inputs, layout.word_inputs):
         slice_ = panel + (start + offset) // layout.slice_inputs * layout.slice_type.itemsize
         word = (start + offset) % layout.slice_inputs // layout.word_inputs
