@@ -18,6 +18,7 @@ from ffnserve_ir.selection import select_layers
 from ffnserve_ir.weight_formats import FORMATS, Precision, WeightFormat
 from ffnserve_models.readers.checkpoint import Checkpoint
 from ffnserve_models.readers.choice import Reader, reader_for
+from ffnserve_models.readers.digests import settings_digest
 from ffnserve_models.readers.sources.files import Files
 from ffnserve_models.readers.vocabulary import Vocabulary
 
@@ -146,7 +147,8 @@ def _origin(reader: Reader, files: Files, precision: Precision) -> dict[str, Any
 def _weight_digests(reader: Reader, layers: list[str]) -> dict[str, dict[str, str]]:
     if not isinstance(reader, Checkpoint):
         return {}
-    return {name: digests for name in layers if (digests := reader.weight_digests(name))}
+    settings = settings_digest(reader.config, reader.adapter.config if reader.adapter else None)
+    return {name: (reader.weight_digests(name) or {}) | {"settings": settings} for name in layers}
 
 
 def _vocabulary(reader: Reader) -> Vocabulary:

@@ -26,9 +26,13 @@ class Target(NamedTuple):
     fingerprint: str
 
     def ask(self, method: Callable[..., Any], *tensors: Tensor, **options: Any) -> Any:
-        return self.client._retry_until_timeout(
-            method, self.model, *tensors, layer=self.layer, part=self.part, fingerprint=self.fingerprint, **options
-        )
+        lend_threads(torch.get_num_threads())
+        try:
+            return self.client._retry_until_timeout(
+                method, self.model, *tensors, layer=self.layer, part=self.part, fingerprint=self.fingerprint, **options
+            )
+        finally:
+            lend_threads(0)
 
 
 class EditedRows(NamedTuple):

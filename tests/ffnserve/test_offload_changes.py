@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 
 from ffnserve import Client, ModelChangedError, load_offloaded, offload, remote_of
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_models.readers.digests import settings_digest
 from ffnserve_models.readers.sources.files import Files
 from tests.judges import small_config
 from tests.support import editing_manifest, hosted, randomised, row_error
@@ -83,7 +82,8 @@ def test_the_same_weights_with_another_config_are_refused(folder, tmp_path, name
     source = shutil.copytree(folder / name, tmp_path / "source")
     (source / "config.json").write_text(json.dumps(config | change))
     with editing_manifest(shutil.copytree(folder / "models" / name, tmp_path / "m")) as manifest:
-        manifest["weight_digests"] = {"0": {"settings": settings_digest(config)}} if name == "llama" else {}
+        if name == "mixtral":  # An older folder has no digest of its settings, but does say its top_k.
+            manifest["weight_digests"] = {}
     with hosted(tmp_path / "m") as server, Client(server.url) as client:
         load_offloaded(folder / name, client, "m")
         with pytest.raises(ModelChangedError, match="other settings"):
