@@ -3,13 +3,15 @@
 import argparse
 import time
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+from harness import ffnserve as served
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
 
-from ffnserve import LocalClient, load_offloaded
+from ffnserve import Client, LocalClient, load_offloaded
 from ffnserve_ir.rewrites import Variant
 
 TOKENS = 32
@@ -40,8 +42,10 @@ def every_layer(method, *arrays):
 def calls():
     x = np.random.default_rng(0).standard_normal((1, layers[0]["d_in"]), "f4")
     programs = [each.program(Variant("mlp")) for each in client._transport.open().service.model(name).layers.values()]
-    ours, bare, ratio = race(every_layer(client.transform, x), lambda: [each.run(x) for each in programs], 100)
-    print(f"One token's calls: {ours * 1e3:.1f} ms, {ratio:.2f} times the bare kernels' {bare * 1e3:.1f} ms")
+    with TemporaryDirectory() as folder, served(options.folder or options.source, "--uds", f"{folder}/socket"):
+        for label, each in (("a LocalClient", client), ("the same-host socket", Client(f"unix://{folder}/socket"))):
+            ours, bare, ratio = race(every_layer(each.transform, x), lambda: [one.run(x) for one in programs], 200)
+            print(f"One token's calls on {label}: {ours * 1e3:.1f} ms, {ratio:.2f} times the kernels' {bare * 1e3:.1f}")
 
 
 def gradients():

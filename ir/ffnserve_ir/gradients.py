@@ -3,7 +3,7 @@
 It computes again whatever it needs of the forward pass, so nothing is kept between requests.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from . import operations as ops
@@ -18,15 +18,15 @@ def is_differentiable(graph: Graph) -> bool:
     return not any(isinstance(node.op, ops.Opaque) or node.op.mixes_tokens for node in graph.nodes)
 
 
-def gradient(graph: Graph) -> Graph:
-    """Gives the gradient of the input."""
-    backward = _Backward(graph)
+def gradient(graph: Graph, unbiased: Container[str] = ()) -> Graph:
+    """Gives the gradient of the input. Knowing which of the experts' matrices are `unbiased` can save a product."""
+    backward = _Backward(graph, unbiased)
     return backward.finish(backward.gradient_of(graph.input))
 
 
-def attributions(graph: Graph) -> Graph:
+def attributions(graph: Graph, unbiased: Container[str] = ()) -> Graph:
     """Gives the neurons that a request chose, each as its activation times its gradient."""
-    backward = _Backward(graph)
+    backward = _Backward(graph, unbiased)
     hidden = [
         replace(each, value=backward.apply("mul", backward.forward[each.value], backward.gradient_of(each.value)))
         for each in graph.hidden
@@ -36,10 +36,11 @@ def attributions(graph: Graph) -> Graph:
 
 
 class _Backward(GraphBuilder):
-    """The gradient of a mixture's choices is that of their weights, in a row with a place for every expert."""
+    """The gradient of a mixture's choices is that of their weights' logarithms, with a place for every expert."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, unbiased: Container[str]) -> None:
         super().__init__(graph.d_in + graph.d_out)
+        self._unbiased = unbiased
         self.forward = {graph.input: self.add(ops.Slice(0, graph.d_in), "x")}
         for name, op, inputs in graph.nodes:
             self.forward[name] = self.add(op, *(self.forward[each] for each in inputs))
@@ -63,15 +64,15 @@ class _Backward(GraphBuilder):
                         term = rule(f, g, *node.inputs)
                         yield name, term if self.width(name) == self.width(y) else self._sum(term)
             case ops.Linear(weigh=weigh):
-                term = self.add(replace(node.op, outputs=self.width(x), weigh=False, transposed=True), g, *choices)
+                term = self._transposed(node.op, x, g, *choices)
                 is_shared = choices and not self.types[x].pairs  # Each of the token's experts read the same row.
                 yield x, self.add(ops.Combine(weigh), term, *choices) if is_shared else term
                 if weigh:
-                    yield choices[0], self._dots(term, x, *choices)
+                    yield choices[0], self._dots(term, self.add(ops.Dispatch(weigh), x, *choices), *choices)
             case ops.Combine(weigh):
-                yield x, self.add(ops.Dispatch(weigh), g, *choices)
+                yield x, (term := self.add(ops.Dispatch(weigh), g, *choices))
                 if weigh:
-                    yield choices[0], self._dots(x, g, *choices)
+                    yield choices[0], self._dots(*self._before_product(x, term), *choices)
             case ops.Route():
                 yield x, self._through_routing(node.op, x, y, g)
             case ops.Norm():
@@ -104,10 +105,21 @@ class _Backward(GraphBuilder):
     def _zeros(self, x: str, start: int, stop: int) -> list[str]:
         return [self.apply("mul", self.add(ops.Slice(start, stop), x), 0)] if start < stop else []
 
-    def _dots(self, pairs: str, row: str, choices: str) -> str:
-        """Each pair's dot product with its token's row, in its expert's place."""
-        products = self.apply("mul", pairs, self.add(ops.Dispatch(), row, choices))
-        return self.add(ops.Spread(), self._sum(products), choices)
+    def _dots(self, left: str, right: str, choices: str) -> str:
+        """Each pair's dot product, in its expert's place."""
+        return self.add(ops.Spread(), self._sum(self.apply("mul", left, right)), choices)
+
+    def _before_product(self, y: str, g: str) -> tuple[str, str]:
+        """Two values with the same dot product. (h W') . g is h . (g W), which spares computing h W'."""
+        _, op, (h, *choices) = self.nodes[y]
+        if isinstance(op, ops.Linear) and op.weight in self._unbiased and self.types[h].pairs:
+            return h, self._transposed(op, h, g, *choices)
+        return y, g
+
+    def _transposed(self, op: ops.Linear, x: str, *inputs: str) -> str:
+        op = replace(op, outputs=self.width(x), weigh=False, transposed=True)
+        same = [node.name for node in self.nodes.values() if (node.op, node.inputs) == (op, inputs)]
+        return same[0] if same else self.add(op, *inputs)
 
     def _through_norm(self, norm: ops.Norm, x: str, g: str) -> str:
         f = self.apply
@@ -122,11 +134,11 @@ class _Backward(GraphBuilder):
     def _through_routing(self, route: ops.Route, logits: str, choices: str, g: str) -> str:
         """The choice itself is a step, which has no slope. Only the chosen experts' weights have one."""
         f, rule = self.apply, route.routing
-        one = f("add", f("mul", self.add(ops.Slice(0, 1), logits), 0), 1)
-        weights = self.add(ops.Spread(), self.add(ops.Dispatch(weigh=True), one, choices), choices)
-        by_log_score = f("mul", g, weights)
+        by_log_score = g
         if rule.renormalise:
-            by_log_score = f("sub", by_log_score, f("mul", weights, f("div", self._sum(by_log_score), rule.scale)))
+            one = f("add", f("mul", self.add(ops.Slice(0, 1), logits), 0), 1)
+            weights = self.add(ops.Spread(), self.add(ops.Dispatch(weigh=True), one, choices), choices)
+            by_log_score = f("sub", g, f("mul", weights, f("div", self._sum(g), rule.scale)))
         if rule.scoring == "sigmoid":
             return f("mul", by_log_score, f("sigmoid", f("mul", logits, -1)))
         if rule.scoring == "softmax":

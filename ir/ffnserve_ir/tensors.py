@@ -44,6 +44,12 @@ class Tensors(NamedTuple):
         keys = {key for key in self.own_files if key.rpartition(".")[0] == name}.difference(UpdateNames.of(name))
         return tuple((key, self.own_files[key]) for key in sorted(keys)) or None
 
+    def unbiased_in_experts(self) -> set[str]:
+        """The routed matrices that have no bias. All experts have the same tensors."""
+        first = self.expert(0) or {}
+        names = {key.rpartition(".")[0] for key in first}
+        return {name for name in names if f"{name}.bias" not in first}
+
     def of_expert(self, number: int) -> "ExpertTensors | None":
         found = self.expert(number)
         return None if found is None else ExpertTensors(found, storage=self.storage)

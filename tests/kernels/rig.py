@@ -69,7 +69,8 @@ def compiled(graph, tensors, threads=1, engine="auto", is_sequence=False):
     assert (backend.name == "kernels") == (engine == "auto")
     programs, matrices, extend = backend.compile(list(graphs.values()), tensors, is_sequence)
     extend = extend or (lambda later: backend.compile([later], tensors, False).programs[0])
-    return Compiled(dict(zip(graphs, programs, strict=True)), matrices, lambda: extend(gradient(graph)))
+    by_variant = dict(zip(graphs, programs, strict=True))
+    return Compiled(by_variant, matrices, lambda: extend(gradient(graph, tensors.unbiased_in_experts())))
 
 
 @torch.no_grad()

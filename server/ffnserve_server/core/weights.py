@@ -11,7 +11,7 @@ from ffnserve_ir.folder.manifest import Layer, Manifest
 from ffnserve_ir.operations import Spatial
 
 from ..engine import Array, LoadedLayer
-from ..errors import RequestError
+from ..errors import RequestError, files_changed
 from .vocabulary import Vocabulary
 
 
@@ -28,8 +28,7 @@ class WeightInspector:
         try:
             weights = layer.neuron_weights(expert)
         except ChangedFileError:
-            message = "the model's files have changed since it was loaded; ask again once the server has the new ones"
-            raise RequestError("wrong_fingerprint", message) from None
+            raise files_changed() from None
         except ValueError as error:
             raise RequestError("no_hidden_layer", f"this layer's neurons have no plain weights: {error}") from None
         writes = weights.down.column(place)

@@ -26,7 +26,7 @@ from .onnx.backend import SessionProgram
 
 _READING = threading.Lock()
 # Each has its rewrite, and what the layer must be able to give without it.
-_BACKWARD: dict[Gives, tuple[Callable[[Graph], Graph], Gives]] = {
+_BACKWARD: dict[Gives, tuple[Callable[[Graph, Container[str]], Graph], Gives]] = {
     "gradient": (gradient, "output"),
     "attributions": (attributions, "neurons"),
 }
@@ -63,7 +63,9 @@ class LoadedLayer:
         backend, graphs = device.backend_for(spec.graph, is_only_layer), variants(spec.graph)
         different = list(dict.fromkeys(graphs.values()))
         try:
-            programs, self._matrices, extend = backend.compile(different, spec.tensors(folder, experts), is_sequence)
+            tensors = spec.tensors(folder, experts)
+            programs, self._matrices, extend = backend.compile(different, tensors, is_sequence)
+            self._unbiased = tensors.unbiased_in_experts() if spec.experts else set()
         except ChangedFileError:
             raise
         except ValueError as error:
@@ -71,6 +73,7 @@ class LoadedLayer:
         self.engine = backend.name
         self.programs = {variant: programs[different.index(graph)] for variant, graph in graphs.items()}
         self._compile = extend or functools.partial(_compile_afresh, backend, spec, folder)
+        del tensors
         release_free_pages()
 
     def program(self, variant: Variant) -> Program | None:
@@ -78,7 +81,7 @@ class LoadedLayer:
         if variant not in self.programs and variant.gives in _BACKWARD and is_differentiable(self.spec.graph):
             rewrite, needed = _BACKWARD[variant.gives]
             if like := self.programs.get(variant._replace(gives=needed)):
-                graph = rewrite(variants(self.spec.graph)[variant._replace(gives="output")])
+                graph = rewrite(variants(self.spec.graph)[variant._replace(gives="output")], self._unbiased)
                 self.programs.setdefault(variant, DeferredProgram(graph, self._compile, like))
         return self.programs.get(variant)
 
