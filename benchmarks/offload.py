@@ -1,4 +1,4 @@
-"""A model with its FFNs on a server on loopback, beside the same model whole: speed, memory and bf16's difference.
+"""A model with its FFNs on a server on loopback, beside the same model whole: memory and bf16's difference.
 
 The argument is a Hub id, and is SmolLM2 unless given.
 """
@@ -6,9 +6,7 @@ The argument is a Hub id, and is SmolLM2 unless given.
 import multiprocessing
 import re
 import sys
-import time
 from pathlib import Path
-from statistics import median
 
 import torch
 from harness import ffnserve
@@ -34,14 +32,8 @@ def generate(model, inputs):
     return model.generate(**inputs, do_sample=False, min_new_tokens=TOKENS, max_new_tokens=TOKENS).tolist()
 
 
-def speed(model):
-    inputs, start = prompt(), time.perf_counter()
-    generate(model, inputs)
-    return TOKENS / (time.perf_counter() - start)
-
-
 def peak_megabytes(url):
-    speed(load(url))
+    generate(load(url), prompt())
     return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
@@ -49,10 +41,6 @@ if __name__ == "__main__":
     with ffnserve(SOURCE, "--device", "cpu") as server, torch.no_grad():
         whole, hollow = load(None), load(server.url)
         print("the same greedy tokens:", generate(whole, prompt()) == generate(hollow, prompt()))
-        for threads in sorted({1, torch.get_num_threads()}):
-            torch.set_num_threads(threads)
-            local, remote = map(median, zip(*[(speed(whole), speed(hollow)) for _ in range(5)], strict=True))
-            print(f"{threads} threads: {local:.1f} tokens a second whole, {remote:.1f} remote ({remote / local:.2f})")
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             before, after = pool.map(peak_megabytes, [None, server.url], chunksize=1)
         weights = 4 * (whole.num_parameters() - hollow.num_parameters()) / 1e6

@@ -70,7 +70,8 @@ def compiled(graph, tensors, threads=1, engine="auto", is_sequence=False):
     programs, matrices, extend = backend.compile(list(graphs.values()), tensors, is_sequence)
     extend = extend or (lambda later: backend.compile([later], tensors, False).programs[0])
     by_variant = dict(zip(graphs, programs, strict=True))
-    return Compiled(by_variant, matrices, lambda: extend(gradient(graph, tensors.unbiased_in_experts())))
+    unbiased = tensors.unbiased_in_experts() if graph.mixture else ()
+    return Compiled(by_variant, matrices, lambda: extend(gradient(graph, unbiased)))
 
 
 @torch.no_grad()
