@@ -25,8 +25,9 @@ from ffnserve_models.readers.vocabulary import Vocabulary
 from .errors import DifferenceError, ExportError
 from .folder import Folder
 from .frontends.adapters import convert_adapted
+from .frontends.calling import Output
 from .frontends.converter import Options
-from .frontends.modules import as_module, convert, evaluating
+from .frontends.modules import NOTHING_GIVEN, Given, as_module, convert, evaluating
 from .writer import LayerWriter
 
 _FINGERPRINT_RULE = 1  # Callers pin fingerprints, so this does not follow the format's version.
@@ -38,6 +39,8 @@ def export(
     *,
     d_in: int | None = None,
     seq_len: int | None = None,
+    max_len: int | None = None,
+    output: Output = None,
     precision: Precision = "fp32",
     force: bool = False,
 ) -> Path:
@@ -46,17 +49,20 @@ def export(
         export(nn.Sequential(nn.Linear(384, 64), nn.GELU(), nn.Linear(64, 384)), "repository/adapter", d_in=384)
 
     Args:
-        module: One of our blocks, any position-wise module, TorchScript, or what torch.export.export returns.
+        module: One of our blocks, any module of your own, TorchScript, or what torch.export.export returns.
         path: The model's own folder, whose name is the model's.
         d_in: The width of its input. Only a plain module of your own needs it.
-        seq_len: For a module that mixes tokens, how many it takes.
+        seq_len: For a module that mixes or pools a fixed number of tokens, that number.
+        max_len: For one that takes any number, with or without a mask, the most that a sequence may have.
+        output: A key or an index, if it returns several things.
         precision: How exact the answers must be: fp32, fp16, bf16, int8 or int4.
         force: Whether to replace a model that is already there.
 
     Raises ValueError, and leaves any previous model whole, unless the export matches the module.
     """
+    source, given = f"PyTorch module {type(module).__name__}", Given(d_in, seq_len, max_len, output)
     with evaluating(as_module(module)) as ready:
-        export_module(ready, Path(path), f"PyTorch module {type(module).__name__}", precision, force, d_in, seq_len)
+        export_module(ready, Path(path), source, precision, force, given)
     return Path(path)
 
 
@@ -66,17 +72,16 @@ def export_module(
     source: str,
     precision: Precision = "fp32",
     force: bool = False,
-    d_in: int | None = None,
-    seq_len: int | None = None,
+    given: Given = NOTHING_GIVEN,
     **notes: Any,
 ) -> Manifest:
     """`notes` are more fields of the manifest. A file's `source_digests` identify it."""
     options = Options(_format_of(precision), identifies="source_digests" not in notes)
     with torch.no_grad(), Folder(path, force) as folder:
         for lifts in (True, False):
-            writer, identity, was_lifted = LayerWriter(folder, options.precision), [], False
+            writer, identity, was_lifted = LayerWriter(folder, options.precision), list[object](), False
             try:
-                for number, layer in enumerate(convert(module, replace(options, lifts=lifts), d_in, seq_len)):
+                for number, layer in enumerate(convert(module, replace(options, lifts=lifts), given)):
                     was_lifted = lifts and bool(layer.converter.traced)
                     writer.write(str(number), layer)
                     identity.append([layer.converter.identity(), layer.lengths])
@@ -85,11 +90,12 @@ def export_module(
                 # The kernels refuse any overflow, and sum in another order. onnxruntime may yet match the source.
                 if not was_lifted:
                     raise
-        fingerprint = _fingerprint(
-            precision, identity if options.identifies else sorted(notes["source_digests"].values())
-        )
+        if not options.identifies:
+            chosen = {name: value for name, value in given._asdict().items() if value is not None}
+            identity = [*sorted(notes["source_digests"].values()), *chosen.items()]
+        fingerprint = _fingerprint(precision, identity)
         manifest = Manifest(
-            **writer.manifest_fields(), **notes, fingerprint=fingerprint, source=source, source_layers=len(identity)
+            **writer.manifest_fields(), **notes, fingerprint=fingerprint, source=source, source_layers=number + 1
         )
         folder.publish(manifest)
     return manifest
@@ -104,9 +110,10 @@ def export_checkpoint(
     vocab: bool = False,
     adapter: Files | None = None,
     input_scale: float | None = None,
+    output: str | None = None,
 ) -> Manifest:
     with torch.no_grad(), Folder(path, force) as folder:
-        reader = reader_for(files, adapter, input_scale)
+        reader = reader_for(files, adapter, input_scale, output)
         chosen = select_layers(reader.layers, layers)
         vocabulary = _vocabulary(reader) if vocab else None
         options = Options(_format_of(precision), identifies=False)

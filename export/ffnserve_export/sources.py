@@ -12,13 +12,14 @@ from ffnserve_models.readers.sources.files import Files
 
 from .errors import ExportError, explained
 from .exporter import export_checkpoint, export_module
+from .frontends.modules import Given
 from .frontends.onnx.files import OnnxFile, files_of_onnx
 from .frontends.program_file import ProgramFile
 
 
 class CheckpointSource:
-    def __init__(self, files: Files, adapter: Files | None, input_scale: float | None) -> None:
-        self._files, self._adapter, self._input_scale, self.name = files, adapter, input_scale, files.name
+    def __init__(self, files: Files, adapter: Files | None, input_scale: float | None, output: str | None) -> None:
+        self._files, self._choices, self.name = files, (adapter, input_scale, output), files.name
 
     def revision(self) -> object:
         """A value that changes whenever the source does."""
@@ -27,21 +28,20 @@ class CheckpointSource:
 
     def layers(self) -> list[str]:
         with explained(self._files.label):
-            return list(reader_for(self._files, self._adapter, self._input_scale).layers)
+            return list(reader_for(self._files, *self._choices).layers)
 
     def export(
         self, path: Path, layers: str | None, precision: Precision, force: bool = False, vocab: bool = False
     ) -> Manifest:
         with explained(self._files.label):
-            manifest = export_checkpoint(
-                self._files, path, layers, precision, force, vocab, self._adapter, self._input_scale
-            )
+            manifest = export_checkpoint(self._files, path, layers, precision, force, vocab, *self._choices)
             warn_of_head(self._files)
             return manifest
 
 
 class FileSource:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, given: Given) -> None:
+        self._given = given
         self._path, self.name, self._is_onnx = path, path.stem, path.suffix.lower() == ".onnx"
         if not path.is_file():
             raise ExportError(f"there is no file {path}")
@@ -60,8 +60,9 @@ class FileSource:
             if vocab:
                 raise ExportError("--vocab is only for the checkpoints of language models")
             select_layers(self.layers(), layers)
-            module = OnnxFile(self._path) if self._is_onnx else ProgramFile(self._path).eval()
-            return export_module(module, path, self._path.name, precision, force, source_digests=self._digests())
+            file, given = self._path, self._given
+            module = OnnxFile.open(file, given.output) if self._is_onnx else ProgramFile(file).eval()
+            return export_module(module, path, file.name, precision, force, given, source_digests=self._digests())
 
     def _digests(self) -> dict[str, str]:
         digests = {}
@@ -72,7 +73,12 @@ class FileSource:
 
 
 def open_source(
-    source: str, subfolder: str | None = None, adapter: str | None = None, input_scale: float | None = None
+    source: str,
+    subfolder: str | None = None,
+    adapter: str | None = None,
+    input_scale: float | None = None,
+    output: str | None = None,
+    max_len: int | None = None,
 ) -> CheckpointSource | FileSource:
     path = Path(source).expanduser()
     if path.suffix.lower() in (".pt", ".pth", ".ts") and path.is_file():
@@ -81,7 +87,10 @@ def open_source(
             "or into its module, and pass that to ffnserve_export.export"
         )
     if path.suffix.lower() not in (".onnx", ".pt2") or path.is_dir():
-        return CheckpointSource(Files(source, subfolder), None if adapter is None else Files(adapter), input_scale)
+        if max_len is not None:
+            raise ExportError("--max-len is only for .onnx and .pt2 files")
+        files = Files(source, subfolder)
+        return CheckpointSource(files, None if adapter is None else Files(adapter), input_scale, output)
     if subfolder or adapter or input_scale is not None:
         raise ExportError(f"{path.name} is a whole model; --subfolder, --adapter and --input-scale are for checkpoints")
-    return FileSource(path)
+    return FileSource(path, Given(max_len=max_len, output=output))

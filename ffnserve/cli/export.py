@@ -16,13 +16,17 @@ def run(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("--adapter", metavar="LORA", help="a LoRA adapter's folder or Hugging Face id, to merge")
     scale = "an SAELens coder's norm_scaling_factor, if it is not folded in"
     parser.add_argument("--input-scale", type=float, metavar="F", help=scale)
+    output = "the name or index of a file's output, or logits or pre_logits for timm's gMLP"
+    parser.add_argument("--output", metavar="NAME", help=output)
+    parser.add_argument("--max-len", type=int, metavar="N", help="the most tokens, for a file that mixes any number")
     parser.add_argument("--vocab", action="store_true", help="keep what tells the tokens that each neuron promotes")
     parser.add_argument("--force", action="store_true", help="replace a model that is already there")
     options = parser.options(arguments)
     require("exporting", "cpu", "export")
     from ffnserve_export.sources import open_source
 
-    source = open_source(options.source, options.subfolder, options.adapter, options.input_scale)
+    choices = options.subfolder, options.adapter, options.input_scale, options.output, options.max_len
+    source = open_source(options.source, *choices)
     manifest = source.export(options.out, options.layers, options.precision, options.force, options.vocab)
     size = sum((options.out / name).stat().st_size for name in manifest.files())
     error = manifest.measured_error

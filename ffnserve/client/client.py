@@ -106,12 +106,15 @@ class Client:
         layer: Layer = None,
         part: str = "block",
         *,
+        lengths: Any = None,
         edit: Edit = None,
         scale: Edit = None,
         add: Edit = None,
         fingerprint: str | None = None,
     ) -> Any:
-        """Runs a layer: [..., tokens, d_in] -> [..., tokens, d_out]. The whole result comes from one version.
+        """Runs a layer: [..., tokens, d_in] -> [..., tokens, d_out], or [..., d_out] if the model pools.
+
+        The whole result comes from one version of the model.
 
         Args:
             model: The model's name.
@@ -119,6 +122,7 @@ class Client:
             layer: A layer's number or name. A model with one layer needs none.
             part: "block" has the norms and the residual, and "mlp" does not. "up" and "down" are the halves of "mlp":
                 to the hidden layer, and from it.
+            lengths: How many tokens of each padded sequence are real. The rest come back as zeros.
             edit: Sets hidden neurons, as in {17: 0.0}.
             scale: Multiplies neurons, after `edit`.
             add: Adds to neurons, after `scale`.
@@ -128,7 +132,7 @@ class Client:
             y = client.transform("gpt2", x, layer=3, part="mlp", scale={17: 2.0})
         """
         call = CallOptions(model, _name(layer), part, _pairs(edit), "", _pairs(scale), _pairs(add))
-        return self._rows_for(call, pack_any(x), fingerprint)
+        return self._rows_for(call, pack_any(x, lengths), fingerprint)
 
     def gradient(
         self,
@@ -156,18 +160,20 @@ class Client:
         return self._rows_for(call, pack_any(x), fingerprint, pack_any(grad_y))
 
     def _rows_for(self, call: CallOptions, x: Packed, fingerprint: str | None, grad_y: Packed | None = None) -> Any:
-        def run(info: Info) -> Array:
-            pinned, (packed, info) = (
-                call._replace(fingerprint=info["fingerprint"]),
-                _as_sent(x, grad_y, call.part, info),
-            )
-            width = info["layers"][-1]["d_out"]
-            y = np.empty((len(packed.rows), width), _wire_type(packed))
+        def run(info: Info) -> Any:
+            pinned, pooled = call._replace(fingerprint=info["fingerprint"]), bool(info.get("pooled"))
+            packed, info = _as_sent(x, grad_y, call.part, info)
+            if pooled and 0 in packed.lengths:
+                message = f'sequence {packed.lengths.index(0)} is empty, and model "{info["name"]}" pools'
+                raise InvalidRequestError(message, "wrong_length", 422)
+            width, done = info["layers"][-1]["d_out"], 0
+            y = np.empty((len(packed.lengths if pooled else packed.rows), width), _wire_type(packed))
             for span, rows, lengths in _split_rows(packed, info, width * y.itemsize):
-                self._with_retries(self._transport.transform, pinned, rows, lengths, y[span])
-            return y
+                out = y[done : (done := done + len(lengths))] if pooled and lengths else y[span]
+                self._with_retries(self._transport.transform, pinned, rows, lengths, out)
+            return x.restore(y, pooled)
 
-        return x.restore(self._with_one_version(call.model, call.layer, fingerprint, run))
+        return self._with_one_version(call.model, call.layer, fingerprint, run)
 
     def neurons(
         self,

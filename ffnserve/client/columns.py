@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..errors import InvalidRequestError
 from .packing import Array, Packed, pack, pack_sequences
 
 
@@ -18,25 +19,30 @@ class _Column(NamedTuple):
     rebuild: Callable[[Any, int, np.dtype[Any]], Any]
 
 
-def pack_any(x: Any) -> Packed:
+def pack_any(x: Any, lengths: Any = None) -> Packed:
     """Like `pack`, but it takes a column too. Each row of that is on its own, even for a model that mixes tokens."""
     if type(x) is np.ndarray or (column := _as_column(x)) is None:
-        return pack(x)
+        return pack(x, lengths)
+    if lengths is not None:
+        raise InvalidRequestError("a column takes no lengths; cut each of its sequences to its own", "bad_option", 422)
     cells, rebuild = column
     if isinstance(cells, np.ndarray):
         whole = pack(cells)
-        lengths = [1] * len(cells) if cells.ndim == 2 else whole.lengths
-        return Packed(whole.rows, lengths, lambda rows: rebuild(whole.restore(rows), rows.shape[1], rows.dtype))
+
+        def restore_whole(rows: Array, pooled: bool = False) -> Any:
+            return rebuild(whole.restore(rows, pooled and cells.ndim > 2), rows.shape[1], rows.dtype)
+
+        return Packed(whole.rows, [1] * len(cells) if cells.ndim == 2 else whole.lengths, restore_whole)
     present = [index for index, cell in enumerate(cells) if cell is not None]
     packed = pack_sequences([pack(cells[index]) for index in present] or [pack([])])
 
-    def restore(rows: Array) -> Any:
+    def restore(rows: Array, pooled: bool = False) -> Any:
         results = [None] * len(cells)
-        for index, result in zip(present, packed.restore(rows), strict=False):
+        for index, result in zip(present, packed.restore(rows, pooled), strict=False):
             results[index] = result
         return rebuild(results, rows.shape[1], rows.dtype)
 
-    return Packed(packed.rows, packed.lengths, restore)
+    return Packed(packed.rows, packed.lengths if present else [], restore)
 
 
 def _as_column(x: Any) -> _Column | None:

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -19,24 +19,73 @@ WIRE_TYPES = {FLOAT32: "float32", np.dtype("float16"): "float16", BFLOAT16: "bfl
 class Packed(NamedTuple):
     rows: Array  # [tokens, width], in the caller's type and perhaps in the caller's memory
     lengths: list[int]  # of each sequence
-    restore: Callable[[Array], Any]  # from [tokens, any width]
+    restore: "Restore"
 
 
-def pack(x: Any) -> Packed:
+class Restore(Protocol):
+    def __call__(self, rows: Array, pooled: bool = False) -> Any:
+        """From [tokens, any width] or, if `pooled`, [sequences, any width], to the kind of thing that was given."""
+
+
+def pack(x: Any, lengths: Any = None) -> Packed:
+    """`lengths` are the real tokens of each padded sequence, or else they cut rows into sequences."""
     if isinstance(x, list | tuple) and _rank(x) > 2:
-        return pack_sequences([pack(sequence) for sequence in x])
+        parts = [pack(sequence) for sequence in x]
+        if lengths is not None:
+            counts = _checked_lengths(lengths, [len(part.rows) for part in parts])
+            parts = [_unpadded(part, [count]) for part, count in zip(parts, counts, strict=True)]
+        return pack_sequences(parts)
     array, convert = _as_array(x)
     if not array.ndim or (array.dtype.kind not in "fiu" and array.dtype != BFLOAT16):
         raise InvalidRequestError(f"embeddings must be numbers of rank 1 or more, not {array.dtype}", "wrong_type")
     axes = array.shape if array.shape == (0,) else array.shape[:-1]
     dtype = FLOAT32 if array.dtype.kind in "iu" else array.dtype
 
-    def restore(rows: Array) -> Any:
+    def restore(rows: Array, pooled: bool = False) -> Any:
         rows = rows if rows.dtype.kind == "i" else rows.astype(dtype, copy=False)
-        return convert(rows.reshape(*axes, rows.shape[1]))
+        if not pooled:
+            return convert(rows.reshape(*axes, rows.shape[1]))
+        is_counted = len(axes) < 2 and (lengths is not None or not len(rows))
+        shaped = rows if is_counted else rows.reshape(*axes[:-1], rows.shape[1])
+        return convert(shaped[None])[0] if shaped.ndim == 1 else convert(shaped)
 
-    lengths = [axes[-1]] * math.prod(axes[:-1]) if axes and array.size else [math.prod(axes)]
-    return Packed(array.reshape(math.prod(axes), array.shape[-1]), lengths, restore)
+    sizes = [] if axes == (0,) else [math.prod(axes[-1:])] * math.prod(axes[:-1])
+    packed = Packed(array.reshape(math.prod(axes), array.shape[-1]), sizes, restore)
+    if lengths is None:
+        return packed
+    if len(axes) > 1:
+        return _unpadded(packed, _checked_lengths(lengths, sizes))
+    counts = _checked_lengths(lengths)
+    if sum(counts) != len(packed.rows):
+        message = f"lengths add up to {sum(counts)}, but there are {len(packed.rows)} tokens"
+        raise InvalidRequestError(message, "wrong_length", 422)
+    return packed._replace(lengths=counts)
+
+
+def _checked_lengths(lengths: Any, sizes: list[int] | None = None) -> list[int]:
+    counts = _as_array(lengths)[0]
+    if counts.ndim != 1 or (counts.size and (counts.dtype.kind not in "iu" or counts.min() < 0)):
+        raise InvalidRequestError("lengths must be a whole number of tokens for each sequence", "wrong_length", 422)
+    if sizes is not None and (len(counts) != len(sizes) or (counts > sizes).any()):
+        message = f"lengths must have one value for each of the {len(sizes)} sequences, and none above its size"
+        raise InvalidRequestError(message, "wrong_length", 422)
+    return list(map(int, counts))
+
+
+def _unpadded(packed: Packed, lengths: list[int]) -> Packed:
+    """The padding is not sent, and comes back as zeros."""
+    if not packed.lengths:
+        return packed
+    is_real = (np.arange(packed.lengths[0]) < np.array(lengths)[:, None]).ravel()
+
+    def restore(rows: Array, pooled: bool = False) -> Any:
+        if pooled:
+            return packed.restore(rows, True)
+        padded = np.zeros((len(is_real), rows.shape[1]), rows.dtype)
+        padded[is_real] = rows
+        return packed.restore(padded)
+
+    return Packed(packed.rows[is_real], lengths, restore)
 
 
 def _rank(x: Any) -> int:
@@ -51,11 +100,11 @@ def pack_sequences(parts: list[Packed]) -> Packed:
         raise InvalidRequestError(f"the sequences have different widths: {sorted(widths)}", "wrong_width")
     dtype = filled[0].dtype if len({rows.dtype for rows in filled}) == 1 else FLOAT32
 
-    def restore(rows: Array) -> list[Any]:
-        stop = 0
-        return [part.restore(rows[stop : (stop := stop + len(part.rows))]) for part in parts]
+    def restore(rows: Array, pooled: bool = False) -> list[Any]:
+        stop, counts = 0, [len(part.lengths if pooled else part.rows) for part in parts]
+        return [part.restore(rows[stop : (stop := stop + n)], pooled) for part, n in zip(parts, counts, strict=True)]
 
-    lengths = [length for part in parts for length in part.lengths]
+    lengths = [length for part in parts for length in part.lengths or [0]]
     return Packed(np.concatenate([rows.astype(dtype, copy=False) for rows in filled]), lengths, restore)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from .operations import Constant, Elementwise, Operation, Route, Type
+from .operations import Constant, Elementwise, Opaque, Operation, Route, Type
 from .routing import Routing
 
 # A neuron's index travels as a float32, which counts exactly up to here.
@@ -85,6 +85,10 @@ class Graph:
     def mixes_tokens(self) -> bool:
         return any(node.op.mixes_tokens for node in self.nodes)
 
+    @property
+    def is_pooled(self) -> bool:
+        return self.types[self.output].is_pooled
+
     @cached_property
     def mixture(self) -> Mixture | None:
         for name, op, _ in self.nodes:
@@ -141,9 +145,18 @@ class GraphBuilder:
 def add_type(types: dict[str, Type], node: Node) -> None:
     if node.name in types or not types.keys() >= set(node.inputs):
         raise ValueError(f"its node {node.name} comes twice, or reads a value that is not there yet")
+    inputs = [types[name] for name in node.inputs]
     try:
-        types[node.name] = node.op.result(*(types[name] for name in node.inputs))
+        is_pooled = any(each.is_pooled for each in inputs)
+        types[node.name] = _pooled_result(node.op, inputs) if is_pooled else node.op.result(*inputs)
     except ValueError as error:
         raise ValueError(f"its node {node.name} is not valid: {error}") from error
     if types[node.name].width < 1:
         raise ValueError(f"its node {node.name} has no width")
+
+
+def _pooled_result(op: Operation, inputs: list[Type]) -> Type:
+    """After pooling, an operation takes each sequence's row as it would a token's."""
+    if op.mixes_tokens or isinstance(op, Route | Opaque) or not all(x.is_pooled or x.is_constant for x in inputs):
+        raise ValueError("it cannot take a pooled row")
+    return op.result(*(each._replace(is_pooled=False) for each in inputs))._replace(is_pooled=True)

@@ -19,6 +19,7 @@ class Type(NamedTuple):
     pairs: int = 0
     experts: int = 0  # This is set for such a value, and for the choices themselves.
     is_constant: bool = False
+    is_pooled: bool = False  # It then has one row for each sequence.
 
     @property
     def token_values(self) -> int:
@@ -236,6 +237,31 @@ class Attention(Operation):
 
 
 @dataclass(frozen=True)
+class Positions(Operation):
+    """Each token's row of `tensor`, which is [length, width], by its place in its sequence."""
+
+    tensor: str
+    length: int
+    width: int
+    mixes_tokens, hides_overflow = True, False
+
+    def result(self, *inputs: Type) -> Type:
+        _require(not inputs)
+        return Type(self.width)
+
+
+@dataclass(frozen=True)
+class Pool(Operation):
+    """One row for each sequence, from its real tokens."""
+
+    kind: Literal["sum", "mean", "max", "first", "last"]
+    mixes_tokens = True
+
+    def result(self, *inputs: Type) -> Type:
+        return Type(_width(*inputs), is_pooled=True)
+
+
+@dataclass(frozen=True)
 class Edit(Operation):
     """Applies a request's edits to these neurons, which begin at `first` of the layer's `total`. Pairs take choices."""
 
@@ -263,14 +289,16 @@ class Opaque(Operation):
     outputs: int
     cpu_file: str | None = None  # A CPU runs this in its place: it has no bf16, and its sigmoid loses small values.
     takes_sequences: bool = False
+    equal_lengths: bool = False  # Padding might reach its answers, so a batch's sequences must have one length.
+    pools: bool = False
 
     @property
     def mixes_tokens(self) -> bool:
         return self.takes_sequences
 
     def result(self, *inputs: Type) -> Type:
-        _require(1 <= len(list(map(_width, inputs))) <= 2)
-        return Type(self.outputs)
+        _require(1 <= len(list(map(_width, inputs))) <= 2 and (self.takes_sequences or not self.pools))
+        return Type(self.outputs, is_pooled=self.pools)
 
 
 OPERATIONS = {kind.__name__.lower(): kind for kind in Operation.__subclasses__()}

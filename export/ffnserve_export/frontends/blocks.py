@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from ffnserve_ir import layers
 from ffnserve_ir.graph import Hidden
 from ffnserve_ir.matrix import Array
-from ffnserve_ir.operations import Attention, Linear, Norm, Route, Slice
+from ffnserve_ir.operations import Attention, Linear, Norm, Pool, Route, Slice
 from ffnserve_ir.weight_formats import FORMATS, FP32
 from ffnserve_models import GMLP, Block, FeedForward, MixtureOfExperts, SpatialGatingUnit
 from ffnserve_models.blocks.feed_forward import GATED, ScaledBlock
-from ffnserve_models.blocks.gmlp import GMLPBlock, SpatialMLP, TinyAttention
+from ffnserve_models.blocks.gmlp import GMLPBlock, PooledHead, SpatialMLP, TinyAttention
 from ffnserve_models.blocks.matrices import as_array, quantised_form
 from ffnserve_models.blocks.mixture import ClampedFeedForward, ExpertsOnDisk
 from ffnserve_models.blocks.routing import Router
@@ -131,6 +131,13 @@ def convert_gmlp(stack: GMLP, options: Options) -> Iterator[ConvertedLayer]:
         gated = f if unit.gate == "linear" else converter.apply("add" if unit.gate == "additive" else "mul", u, f)
         y = converter.apply("add", "x", pieces.linear("mlp.down_proj", mlp.down_proj, gated))
         yield ConvertedLayer(converter.finish(y), converter, Judge({"block": original}), lengths)
+
+
+def convert_head(head: PooledHead, options: Options) -> ConvertedLayer:
+    pieces = _Pieces(converter := Converter(head.d_model, options))
+    y = converter.add(Pool(head.pooling), pieces.norm("norm", head.norm, "x"))
+    y = pieces.linear("head", head.head, y) if head.head else y
+    return ConvertedLayer(converter.finish(y), converter, Judge({"block": head}), (head.seq_len, head.seq_len))
 
 
 class _Pieces:

@@ -12,19 +12,21 @@ from ffnserve_models import MixtureOfExperts
 from ..errors import ExportError
 from .converter import ConvertedLayer, Converter, Judge, Options
 from .onnx.files import OnnxFile
-from .onnx.lifting import lift
+from .onnx.lifting import Lifter
 from .onnx.opaque import add_opaque
 from .onnx.row_proof import prove_rows_apart
+from .onnx.sequence_lifting import SequenceLifter
 from .onnx.survey import Survey
 from .probes import Interface, OnRows, position_wise
 
 
 def convert_foreign(module: nn.Module, interface: Interface, options: Options) -> ConvertedLayer:
-    converter, on_rows = Converter(interface.d_in, options), OnRows(module, interface.axes)
+    converter, on_rows = Converter(interface.d_in, options), OnRows(module, interface)
     y, hidden = _add(converter, module, interface, "x")
     name = module.judge if isinstance(module, OnnxFile) else "PyTorch"
-    if length := interface.length:
-        return ConvertedLayer(converter.finish(y), converter, Judge({"block": on_rows}, name), (length, length))
+    if interface.length:
+        lengths = interface.shortest, interface.length
+        return ConvertedLayer(converter.finish(y), converter, Judge({"block": on_rows}, name), lengths)
     return ConvertedLayer(
         converter.finish(y, ("x", y), hidden), converter, Judge({"block": on_rows, "mlp": on_rows}, name)
     )
@@ -38,7 +40,7 @@ def add_position_wise(converter: Converter, module: nn.Module, x: str) -> tuple[
 def _add(converter: Converter, module: nn.Module, interface: Interface, x: str) -> tuple[str, list[Hidden]]:
     if any(isinstance(child, MixtureOfExperts) for child in module.modules()):
         raise ExportError(
-            "a MixtureOfExperts cannot be traced; export it unaltered, alone or in a Block, with no seq_len"
+            "a MixtureOfExperts cannot be traced; export it unaltered, alone or in a Block, with no length"
         )
     if isinstance(module, OnnxFile):
         model = module.read()
@@ -48,8 +50,15 @@ def _add(converter: Converter, module: nn.Module, interface: Interface, x: str) 
         model, facts = trace(module, interface)
         converter.note(*facts)
     survey, before = Survey(model, interface, f"{len(converter.nodes)}/"), set(converter.nodes)
-    prove_rows_apart(survey)
-    y = (converter.options.lifts and lift(converter, survey, x)) or add_opaque(converter, survey, x)
+    y = None
+    if interface.length and converter.options.lifts:  # What is lifted from one sequence cannot mix it with another.
+        survey.run_one_sequence()
+        y = SequenceLifter(converter, survey).lift(x)
+    if y is None:
+        survey.run_batches()
+        prove_rows_apart(survey)
+        lifts = converter.options.lifts and not interface.length
+        y = (lifts and Lifter(converter, survey).lift(x)) or add_opaque(converter, survey, x)
     converter.traced |= set(converter.nodes) - before
     return y, _hidden_layer(converter, x, y)
 

@@ -14,7 +14,7 @@ from ffnserve_server.engine import row_errors
 
 from ..errors import ExportError, MixingError, UnfitError
 
-_MIXING_ADVICE = "If it is meant to mix tokens, pass seq_len to export it as a sequence model"
+MIXING_ADVICE = "If it is meant to mix tokens, pass max_len, or seq_len for one fixed length"
 # Less may be the rounding of an ill-conditioned module. The proof from its operations finds any fainter mixing.
 _CLEARLY_DIFFERENT = 1e-2
 _ATEN = torch.ops.aten
@@ -28,22 +28,26 @@ class Interface(NamedTuple):
     axes: int
     d_in: int
     d_out: int
-    length: int | None = None  # If this is set, tokens may mix, and a sequence has exactly this many.
+    length: int | None = None  # If this is set, tokens may mix, and a sequence has at most this many.
+    shortest: int = 1
+    pooled: bool = False
 
 
 class OnRows(nn.Module):
-    """Calls a module as it was written, and gives [..., d_out] for rows or sequences, even if it gives bare numbers."""
+    """Calls a module on rows, or on each sequence alone, and gives [..., d_out] even if it gives bare numbers."""
 
-    def __init__(self, module: nn.Module, axes: int) -> None:
+    def __init__(self, module: nn.Module, interface: Interface) -> None:
         super().__init__()
-        self.module, self.axes, self.declared_type = module, axes, input_type(module)
+        self.module, self.interface, self.declared_type = module, interface, input_type(module)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.module(x[None] if x.ndim < self.axes else x)
+        if self.interface.length:
+            return torch.stack([self.module(each[None]).reshape(-1, self.interface.d_out) for each in x])
+        y: Tensor = self.module(x[None] if x.ndim < self.interface.axes else x)
         return y.reshape(*x.shape[:-1], -1)
 
 
-class _FailureError(UnfitError):
+class FailureError(UnfitError):
     """The module does not run on input of this shape."""
 
 
@@ -63,9 +67,9 @@ def position_wise(module: nn.Module, d_in: int) -> Interface:
         try:
             interface = with_axes(module, d_in, 2)
         except UnfitError:
-            advice = _MIXING_ADVICE if isinstance(error, MixingError) else f"Check d_in. {_MIXING_ADVICE}"
+            advice = MIXING_ADVICE if isinstance(error, MixingError) else f"Check d_in. {MIXING_ADVICE}"
             raise ExportError(f"{error}. {advice}") from error
-        if isinstance(error, _FailureError):
+        if isinstance(error, FailureError):
             return interface
     with suppress(UnfitError), _RowIdiomsOnLastAxis():  # type: ignore[no-untyped-call]
         with_axes(module, d_in, 3)
@@ -73,47 +77,38 @@ def position_wise(module: nn.Module, d_in: int) -> Interface:
     raise ExportError(
         "the module works along axis 1, which is the channels of [rows, width] but the tokens of "
         "[batch, tokens, width]. For the channels, write dim=-1, or pass torch.export.export(module, (rows,)). "
-        "For the tokens, pass seq_len"
+        "For the tokens, pass max_len or seq_len"
     )
 
 
 def with_axes(module: nn.Module, d_in: int, axes: int) -> Interface:
     """Raises UnfitError unless it is position-wise on input with this many axes."""
-    x = _random(2, 7, d_in).flatten(0, 3 - axes)
+    x = random_input(2, 7, d_in).flatten(0, 3 - axes)
     call = _caller(module, x)
     y = call(x)
     if not y.isfinite().all():
         raise ExportError("the module gives NaN or infinity for ordinary random input, so it cannot be verified")
-    if not _same(call(x), y):
+    if not is_same(call(x), y):
         raise ExportError("the module gives a different answer each time, even in eval mode")
     # Faint mixing shows beside loud neighbours. Dependence on position or length shows when a token runs alone.
     middle = (*[1] * (axes - 2), 3)
     loud, beside_loud = x * 1000, y.clone()
     loud[middle] = x[middle]
     beside_loud[middle] = call(loud)[middle]
-    if not _same(beside_loud, y):
+    if not is_same(beside_loud, y):
         raise MixingError
     alone = torch.cat([call(row.view(*[1] * (axes - 1), -1)) for row in x.flatten(0, -2)])
-    if not _same(alone.flatten(0, -2), y.flatten(0, -2)):
+    if not is_same(alone.flatten(0, -2), y.flatten(0, -2)):
         raise MixingError
     return Interface(axes, d_in, y.shape[-1])
-
-
-def fixed_length(module: nn.Module, d_in: int, length: int) -> Interface:
-    x = _random(3, length, d_in)
-    call = _caller(module, x)
-    y = call(x)
-    if not _same(torch.cat([call(sequence[None]) for sequence in x]), y):
-        raise MixingError("the sequences of a batch")
-    return Interface(3, d_in, y.shape[-1], length)
 
 
 def find_width(module: nn.Module, weights: Iterable[Sequence[int]], leading: Iterable[Sequence[int]]) -> int:
     """The one side of these weights that the module takes as a width, after any of these leading axes."""
     widths = set()
     for lead, width in product(leading, {side for shape in weights for side in shape}):
-        with suppress(_FailureError):
-            _run(module, _random(*lead, width))
+        with suppress(FailureError):
+            run_module(module, random_input(*lead, width))
             widths.add(width)
     if len(widths) != 1:
         raise ExportError("its weights do not tell its input's width; pass d_in, or declare the width in the file")
@@ -144,14 +139,16 @@ def in_float32(module: nn.Module) -> nn.Module:
 
 def _caller(module: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
     """Tries two sizes, since a module that pools its tokens may happen to be as wide as they are many."""
-    gives_numbers, other = _run(module, x).shape == x.shape[:-1], (2, x.shape[1] + 1)
-    with suppress(_FailureError):
-        gives_numbers &= x.ndim == 2 or _run(module, _random(*other, x.shape[-1])).shape == other
+    gives_numbers, other = run_module(module, x).shape == x.shape[:-1], (2, x.shape[1] + 1)
+    with suppress(FailureError):
+        gives_numbers &= x.ndim == 2 or run_module(module, random_input(*other, x.shape[-1])).shape == other
 
     def call(x: Tensor) -> Tensor:
-        y = _run(module, x)
+        y = run_module(module, x)
         if gives_numbers and y.numel() == x[..., 0].numel():
             return y.reshape(*x.shape[:-1], 1)
+        if y.ndim > x.ndim and y.shape[: x.ndim - 1] == x.shape[:-1] and y[(0,) * (x.ndim - 1)].squeeze().ndim < 2:
+            return y.reshape(*x.shape[:-1], -1)
         if y.shape[:-1] != x.shape[:-1]:
             raise UnfitError(
                 f"the module turns shape {list(x.shape)} into {list(y.shape)}; it must give one row for each token"
@@ -161,24 +158,25 @@ def _caller(module: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
     return call
 
 
-def _run(module: nn.Module, x: Tensor) -> Tensor:
+def run_module(module: nn.Module, x: Tensor, *others: Tensor) -> Tensor:
     try:
-        y = module(x.to(input_type(module), copy=True))  # It may work in place.
+        y = module(x.to(input_type(module), copy=True), *others)  # It may work in place.
     except ExportError:
         raise
     except Exception as error:
         cause = str(error).strip().splitlines() or [type(error).__name__]  # TorchScript puts its own traceback first.
-        raise _FailureError(f"the module fails on input of shape {list(x.shape)}: {cause[-1]}") from error
+        raise FailureError(f"the module fails on input of shape {list(x.shape)}: {cause[-1]}") from error
     if not isinstance(y, Tensor) or y.dtype not in (torch.float32, torch.float64):
         raise ExportError(
-            f"the module returns {getattr(y, 'dtype', type(y).__name__)}; it must return one float tensor"
+            f"the module returns {getattr(y, 'dtype', type(y).__name__)}; it must return a tensor of floats, "
+            "or several things to choose from with output="
         )
     return y
 
 
-def _same(actual: Tensor, expected: Tensor) -> bool:
+def is_same(actual: Tensor, expected: Tensor) -> bool:
     return actual.shape == expected.shape and row_errors(actual.numpy(), expected.numpy()).max() <= _CLEARLY_DIFFERENT
 
 
-def _random(*shape: int) -> Tensor:
+def random_input(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))

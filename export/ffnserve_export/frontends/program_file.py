@@ -6,15 +6,17 @@ tensors, and calls only PyTorch's own operators and plain arithmetic on sizes.
 
 import json
 import operator
+import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import ExportError
+from .calling import Declared
 
 Json = dict[str, Any]
 
@@ -42,9 +44,7 @@ _SCALAR_TYPES = "scalar types"  # Among a run's values, this has the type that e
 _ADVICE = "if you trust the file, load it with torch.export.load and give that to ffnserve_export.export"
 
 
-class ProgramFile(nn.Module):
-    """`shape` is that of its input, with None for an axis of any size."""
-
+class ProgramFile(Declared):
     def __init__(self, path: Path) -> None:
         super().__init__()
         try:
@@ -55,10 +55,10 @@ class ProgramFile(nn.Module):
                 f"it is damaged, or is not a file of torch.export.save from PyTorch 2.9 or later ({error}); {_ADVICE}"
             ) from error
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Any:
         values = {name: getattr(self, f"weight_{number}") for number, name in enumerate(self._weight_names)}
-        y: Tensor = _run(self._graph, values | {self._input: x, _SCALAR_TYPES: self._types})[0]
-        return y
+        values |= zip(self._inputs, (x, mask), strict=False)
+        return _nested(self._out_spec, iter(_run(self._graph, values | {_SCALAR_TYPES: self._types})))
 
     def _load(self, archive: zipfile.ZipFile) -> None:
         root = archive.namelist()[0].partition("/")[0]
@@ -69,22 +69,27 @@ class ProgramFile(nn.Module):
         specs = [next(iter(spec.items())) for spec in signature["input_specs"]]
         inputs = [spec["arg"] for kind, spec in specs if kind == "user_input"]
         outputs = [next(iter(spec)) for spec in signature["output_specs"]]
-        if len(inputs) != 1 or outputs != ["user_output"]:
-            raise ExportError(
-                f"it has {len(inputs)} inputs and {len(outputs)} outputs, counting any buffer that it changes; "
-                "it must have one of each, and be exported in eval mode"
-            )
-        self._input = inputs[0]["as_tensor"]["name"]
-        declared = self._graph["tensor_values"][self._input]
-        dtype = _TYPES.get(declared["dtype"], torch.int64)
-        if not dtype.is_floating_point:
-            raise ExportError("its input is not of floats; it must take embeddings")
+        if set(outputs) != {"user_output"}:
+            raise ExportError("it changes a buffer or an input as it runs; export it in eval mode")
+        self._inputs = [each["as_tensor"]["name"] for each in inputs if "as_tensor" in each]
+        declared, *_ = tensors = [self._graph["tensor_values"][name] for name in self._inputs]
+        self.declare(
+            [
+                (name, _TYPES.get(each["dtype"], torch.int64), [size.get("as_int") for size in each["sizes"]])
+                for name, each in zip(self._inputs, tensors, strict=True)
+            ]
+        )
+        dtype = _TYPES[declared["dtype"]]
+        self._out_spec = json.loads(program["graph_module"]["module_call_graph"][0]["signature"]["out_spec"])[1]
         # A program that was saved in 16 bits is served in float32. Any other cast in it stays.
         self._types = {
             number: torch.float32 if each is dtype and dtype.itemsize == 2 else each for number, each in _TYPES.items()
         }
         self.declared_type = self._types[declared["dtype"]]
-        self.shape = [size.get("as_int") for size in declared["sizes"]]
+        if len(self.shape) == 3 and self.shape[1] is None:
+            symbol = re.fullmatch(r"Symbol\('(\w+)'[^()]*\)", declared["sizes"][1]["as_expr"]["expr_str"])
+            if limits := symbol and program["range_constraints"].get(symbol[1]):
+                self.declare_lengths(limits["min_val"] or 0, limits["max_val"])
         stored = {
             name: (f"{root}/data/{kind}", entry)
             for kind in ("weights", "constants")
@@ -103,6 +108,19 @@ class ProgramFile(nn.Module):
                 self._weight_names.append(spec["arg"]["name"])
             elif kind != "user_input":
                 raise ExportError(f"it takes a {kind}, which is not a tensor; {_ADVICE}")
+
+
+def _nested(spec: Json, outputs: Iterator[Any]) -> Any:
+    """The outputs, in the tuples and dicts in which the module returned them."""
+    if spec["type"] is None:
+        return next(outputs)
+    children, keys = [_nested(child, outputs) for child in spec["children_spec"]], _keys(spec["context"])
+    return dict(zip(keys, children, strict=True)) if isinstance(keys, list) else children
+
+
+def _keys(context: str | None) -> object:
+    """A dict's are a list in JSON. A named tuple has only its class's name."""
+    return json.loads(context) if isinstance(context, str) and context.startswith("[") else None
 
 
 def _tensor(archive: zipfile.ZipFile, folder: str, entry: Json) -> Tensor:

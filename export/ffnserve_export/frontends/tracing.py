@@ -40,19 +40,30 @@ class _Float32Ends(nn.Module):
 
 
 def trace(module: nn.Module, interface: Interface) -> tuple[ir.Model, Facts]:
-    names = ["batch", "tokens"][: 1 if interface.length else interface.axes - 1]
-    example = torch.zeros(*(3, interface.length or 5)[: interface.axes - 1], interface.d_in)
+    ranges, tokens = {"batch": (2, _MOST_ROWS), "tokens": (2, _MOST_ROWS)}, 5
+    if interface.length == interface.shortest or interface.axes == 2:
+        tokens, _ = interface.length or 0, ranges.pop("tokens")
+    elif interface.length:
+        # PyTorch takes other paths for the shortest and the longest sequence. The verifier tries both.
+        tokens = interface.shortest + 1
+        ranges["tokens"] = tokens, max(interface.length - 1, tokens + 1)
+    example = torch.zeros(*(3, tokens)[: interface.axes - 1], interface.d_in)
     with _quiet():
         try:
             if any(isinstance(child, torch.jit.ScriptModule) for child in module.modules()):
-                return _trace_script(module, example, names)
-            sizes = {axis: Dim(name, min=2, max=_MOST_ROWS) for axis, name in enumerate(names)}
+                return _trace_script(module, example, list(ranges))
+            sizes = {axis: Dim(name, min=low, max=high) for axis, (name, (low, high)) in enumerate(ranges.items())}
             program = torch.export.export(_Float32Ends(module), (example,), dynamic_shapes=(sizes,))
             facts = _facts_of(program)
             exported = torch.onnx.export(
                 program, opset_version=OPSET, custom_translation_table=TRANSLATIONS, optimize=False, verbose=False
             )
         except Exception as error:
+            if "Constraints violated (tokens)" in str(error) and interface.length:
+                raise UnfitError(
+                    "what the module computes changes at some number of tokens; remove any branch on the length, "
+                    "or pass seq_len to serve one length"
+                ) from error
             if "Constraints violated" in str(error):
                 raise UnfitError(
                     "what the module computes depends on the number of rows, so one request would change another's "

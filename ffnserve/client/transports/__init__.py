@@ -50,7 +50,7 @@ class Transport(Protocol):
     def neuron(self, model: str, layer: str | None, index: int) -> Info: ...
 
     def transform(self, call: CallOptions, rows: Array, lengths: Sequence[int] | None, out: Array) -> None:
-        """Fills `out`, which is [tokens, d_out], contiguous, and of the rows' type."""
+        """Fills `out`, which is [tokens or pooled sequences, d_out], contiguous, and of the rows' type."""
 
     def neurons(self, call: CallOptions, choice: Choice, rows: Array, indices: Array, values: Array) -> None:
         """Fills `indices` and `values`, which are each [tokens, count]."""

@@ -5,7 +5,7 @@ import json
 import stat
 from collections.abc import Callable, Container, Sequence
 from dataclasses import asdict
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -23,7 +23,7 @@ from pydantic import (
 
 from ..errors import LoadError
 from ..graph import Graph, Hidden, Mixture, Node
-from ..operations import OPERATIONS, Edit, Opaque, Operation, Read, Spatial
+from ..operations import OPERATIONS, Edit, Opaque, Operation, Positions, Read, Spatial
 from ..rewrites import Part
 from ..tensors import Tensors
 from ..weight_formats import Precision, Storage
@@ -184,6 +184,12 @@ class Manifest(BaseModel):
         """Identifies the folder that this was read from. Exports of different layers share a fingerprint, not this."""
         return self._digest
 
+    @cached_property
+    def takes_padding(self) -> bool:
+        """Whether sequences of different lengths may share a batch."""
+        nodes = [node for layer in self.layers for node in layer.graph.nodes]
+        return not any(isinstance(node.op, Opaque) and node.op.equal_lengths for node in nodes)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if len({layer.name for layer in self.layers}) < len(self.layers):
@@ -193,8 +199,10 @@ class Manifest(BaseModel):
         ops = [node.op for layer in self.layers for node in layer.graph.nodes]
         if self.kind == "position_wise" and any(op.mixes_tokens for op in ops):
             raise ValueError("a position-wise model has an operation that mixes tokens")
-        if any(isinstance(op, Spatial) and op.length < (self.max_length or 0) for op in ops):
+        if any(isinstance(op, Spatial | Positions) and op.length < (self.max_length or 0) for op in ops):
             raise ValueError("its spatial weights are for fewer tokens than its max_length")
+        if any(layer.graph.is_pooled for layer in self.layers[:-1]):
+            raise ValueError("a layer follows one that pools")
         if self.kind == "sequence":
             if self.max_length is None or self.min_length > self.max_length:
                 raise ValueError("a sequence model needs a max_length of at least its min_length")

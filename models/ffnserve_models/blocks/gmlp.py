@@ -4,7 +4,7 @@ Liu et al., "Pay Attention to MLPs": https://arxiv.org/abs/2105.08050
 A `mask` is [..., tokens], and true for real tokens. Padding never reaches them.
 """
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -126,6 +126,20 @@ class GMLPBlock(nn.Module):
         """[..., tokens, d_model] -> [..., tokens, d_model]"""
         y: Tensor = x + self.mlp(self.norm(x), mask)
         return y
+
+
+class PooledHead(nn.Module):
+    """The end of a vision gMLP: a norm, pooling and, if it has `classes`, a classifier."""
+
+    def __init__(self, d_model: int, seq_len: int, pooling: Literal["mean", "max"], classes: int, eps: float) -> None:
+        super().__init__()
+        self.d_model, self.seq_len, self.pooling = d_model, seq_len, pooling
+        self.norm, self.head = nn.LayerNorm(d_model, eps), nn.Linear(d_model, classes) if classes else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[..., tokens, d_model] -> [..., classes or d_model]"""
+        pooled: Tensor = self.norm(x).mean(-2) if self.pooling == "mean" else self.norm(x).amax(-2)
+        return pooled if self.head is None else self.head(pooled)
 
 
 class GMLP(nn.Module):

@@ -25,12 +25,18 @@ class Reader(Protocol):
     def read(self, layer: str) -> nn.Module: ...
 
 
-def reader_for(files: Files, adapter: Files | None = None, input_scale: float | None = None) -> Reader:
+def reader_for(
+    files: Files, adapter: Files | None = None, input_scale: float | None = None, output: str | None = None
+) -> Reader:
     reader = normalize_reader(files) or _reader_by_config(files, adapter, input_scale)
     if adapter and not isinstance(reader, Checkpoint):
         raise CheckpointError("--adapter is only for the checkpoints of transformers models")
     if input_scale is not None and not isinstance(reader, SaeLens):
         raise CheckpointError("--input-scale is only for the sparse coders of SAELens")
+    if output is not None:
+        if not isinstance(reader, TimmGMLP):
+            raise CheckpointError("--output is only for .onnx and .pt2 files, and for timm's gMLP")
+        reader.add_head(output)
     return reader
 
 

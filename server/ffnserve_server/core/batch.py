@@ -24,8 +24,8 @@ class Job:
     """`rows` is [tokens, d_in] in a type that the device takes, all finite, with any sequences back to back."""
 
     __slots__ = (
-        *("choices", "compute_seconds", "computed", "counted_until", "done", "error", "lengths", "output", "plan"),
-        *("queued", "rows", "sequences_taken", "started", "taken", "ticket", "tokens"),
+        *("choices", "compute_seconds", "computed", "counted_until", "done", "ends", "error", "lengths", "output"),
+        *("plan", "queued", "rows", "sequences_taken", "started", "taken", "ticket", "tokens"),
     )
 
     def __init__(
@@ -34,6 +34,7 @@ class Job:
         self.ticket, self.plan = ticket, plan
         self.rows, self.lengths = rows, lengths
         self.tokens = len(rows)
+        self.ends = np.cumsum(lengths) if plan.is_pooled and lengths else None
         self.taken = self.sequences_taken = 0
         self.computed = 0  # This many rows have their result. Batches that overlap may end in any order.
         self.queued = monotonic()
@@ -42,6 +43,14 @@ class Job:
         self.output = NO_ROWS if out is None else out  # For a reading, each index is followed by its activation.
         self.error: RequestError | None = None
         self.choices: list[Array] | None = None  # If this is a list, each batch adds the experts that its rows chose.
+
+    @property
+    def takes_padding(self) -> bool:
+        return self.plan.manifest.takes_padding
+
+    def place_of(self, start: int, stop: int) -> slice:
+        """The rows of the output that come from these tokens."""
+        return slice(start, stop) if self.ends is None else slice(*self.ends.searchsorted([start, stop], "right"))
 
 
 Batch = list[Piece[Job]]
@@ -83,12 +92,12 @@ def _run(batch: Batch) -> Failures:
     failures = []
     for (job, start, stop), output in zip(batch, outputs, strict=True):
         if suspect and not all_finite(output[:, :columns]):
-            row = start + int(np.isfinite(output[:, :columns]).all(axis=1).argmin())
-            failures.append((job, _not_finite(row, output)))
+            row = job.place_of(start, stop).start + int(np.isfinite(output[:, :columns]).all(axis=1).argmin())
+            failures.append((job, _not_finite(f"{'sequence' if job.plan.is_pooled else 'token'} {row}", output)))
         elif stop - start == job.tokens and job.output is NO_ROWS:
             job.output = output
         elif room is None:
-            _whole_output(job, output.shape[1], output.dtype)[start:stop] = output
+            _whole_output(job, output.shape[1], output.dtype)[job.place_of(start, stop)] = output
     return failures
 
 
@@ -103,7 +112,7 @@ def _room_for(piece: Piece[Job], key: BatchKey) -> Array | None:
 def _whole_output(job: Job, width: int, dtype: np.dtype[Any]) -> Array:
     with job.plan.making_output:
         if job.output is NO_ROWS:
-            job.output = np.empty((job.tokens, width), dtype)
+            job.output = np.empty((job.plan.result_rows(job.tokens, job.lengths), width), dtype)
         return job.output
 
 
@@ -116,11 +125,11 @@ def _note_choices(batch: Batch, inputs: list[Array]) -> None:
         job.choices.append(pairs[:, ::2])
 
 
-def _not_finite(row: int, output: Array) -> RequestError:
+def _not_finite(row: str, output: Array) -> RequestError:
     problem = "is not finite; its input is too large for this model's precision"
     if output.dtype != FLOAT32:
         problem = f"is too large for {output.dtype}; send float32"
-    return RequestError("non_finite_result", f"the result for token {row} {problem}")
+    return RequestError("non_finite_result", f"the result for {row} {problem}")
 
 
 def _split(y: Array, inputs: list[Array]) -> list[Array]:

@@ -12,7 +12,7 @@ from ffnserve_ir.rewrites import Variant
 from ..engine import LoadedLayer, Program
 from ..errors import RequestError
 from .edits import EditTable
-from .request import FLOAT32, Request
+from .request import FLOAT32, Lengths, Request
 
 # A neuron that is edited or read costs each token this many 32-bit values: its index and activation, and their copies.
 _VALUES_PER_NEURON = 16
@@ -34,7 +34,7 @@ class Plan:
 
     __slots__ = (
         *("d_in", "edits", "is_sequence", "key", "manifest", "max_tokens", "model_name", "reading", "result_width"),
-        *("d_hidden", "layer_name", "making_output", "router"),
+        *("d_hidden", "is_pooled", "layer_name", "making_output", "router"),
     )
 
     def __init__(self, request: Request, manifest: Manifest, program: Program, layer: LoadedLayer | None) -> None:
@@ -42,7 +42,7 @@ class Plan:
         self.model_name, self.manifest = request.model, manifest
         self.edits, self.reading = EditTable(request.edits) if any(request.edits) else None, request.reading
         reads_neurons = self.reading is not None and not self.reading.experts
-        self.is_sequence, self.d_in = program.is_sequence, program.d_in
+        self.is_sequence, self.is_pooled, self.d_in = program.is_sequence, program.is_pooled, program.d_in
         self.layer_name, self.d_hidden = (layer.spec.name, layer.spec.graph.d_hidden) if layer else ("", 0)
         self.result_width = program.d_out
         if self.reading:
@@ -61,6 +61,11 @@ class Plan:
         if named and max(named) >= self.d_hidden:
             message = f"there is no neuron {max(named)}; this layer has 0 to {self.d_hidden - 1}"
             raise RequestError("bad_option", message)
+
+    def result_rows(self, tokens: int, lengths: Lengths) -> int:
+        if not self.is_pooled:
+            return tokens
+        return min(tokens, 1) if lengths is None else len(lengths)
 
 
 def check_fingerprint(request: Request, manifest: Manifest) -> None:

@@ -14,6 +14,10 @@ class Work(Protocol):
     lengths: Sequence[int] | None  # of its sequences; None if any row may be cut from the next
     sequences_taken: int
 
+    @property
+    def takes_padding(self) -> bool:
+        """Without this, a batch's sequences must have one length."""
+
 
 W = TypeVar("W", bound=Work)
 
@@ -125,7 +129,7 @@ def _sequences(jobs: Sequence[W], budget: int) -> list[Piece[W]]:
             continue
         length = job.lengths[job.sequences_taken]
         padded = (len(batch) + 1) * max(longest, length)
-        if not batch or padded <= min(budget, 2 * (real + length)):
+        if not batch or (padded <= min(budget, 2 * (real + length)) and (job.takes_padding or length == longest)):
             batch.append(_take(job, length))
             job.sequences_taken += 1
             longest, real = max(longest, length), real + length

@@ -108,7 +108,7 @@ class Service:
     def run(self, ticket: Ticket, plan: Plan, rows: Array, lengths: Lengths, out: Array | None = None) -> Steps[Result]:
         """The plan holds the request to one version of its model. The ticket must hold the bytes of `rows`.
 
-        With `out`, which is [tokens, d_out] in float32, the result is put there. If the request fails, a batch may
+        With `out`, which has the result's shape in float32, the result is put there. If the request fails, a batch may
         still write to it afterwards.
         """
         tokens, width = rows.shape
@@ -116,7 +116,7 @@ class Service:
             raise wrong_width(width, plan.model_name, plan.d_in)
         if out is None:
             # A reading has an index beside each activation, and the two are then copied apart.
-            ticket.hold(tokens * plan.result_width * (16 if plan.reading else 4))
+            ticket.hold(plan.result_rows(tokens, lengths) * plan.result_width * (16 if plan.reading else 4))
         sequences = None
         if lengths is not None or plan.is_sequence:
             sequences = yield from ticket.compute(tokens, sequence_lengths, plan, tokens, lengths)

@@ -59,8 +59,10 @@ def sequence_lengths(plan: Plan, tokens: int, given: Lengths) -> Sequence[int] |
     if not plan.is_sequence:
         return None
     low, high = plan.manifest.min_length, plan.manifest.max_length
-    if high and (wrong := (lengths > 0) & ((lengths < low) | (lengths > high))).any():
-        index, limit = wrong.argmax(), f"exactly {high}" if low == high else f"at most {high}"
+    is_checked = (lengths > 0) | (plan.is_pooled and given is not None)  # An empty sequence has nothing to pool.
+    if high and (wrong := is_checked & ((lengths < low) | (lengths > high))).any():
+        index = wrong.argmax()
+        limit = f"exactly {high}" if low == high else f"at most {high}" if lengths[index] > high else f"at least {low}"
         message = f"sequence {index} has {lengths[index]} tokens; model {quoted(plan.model_name)} takes {limit}"
         raise RequestError("wrong_length", message)
     return lengths[lengths > 0].data

@@ -119,6 +119,6 @@ def _run_stages(stages: Sequence[Stage], x: Array, extras: dict[str, Array]) -> 
         if stage.outputs[0].value == "x":  # A layer has ended.
             values = {"x": values["x"]}
     y = values["x"].astype(np.float32, copy=False)  # An old folder's hidden layer may have 16 bits.
-    y = y.reshape(*x.shape[:-1], -1) if x.ndim == 3 else y
+    y = y.reshape(len(x), -1, y.shape[-1]) if x.ndim == 3 else y
     y[refused] = np.nan
     return y

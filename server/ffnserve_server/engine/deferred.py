@@ -10,7 +10,7 @@ from .device import Array, Program, Rows
 
 
 class DeferredProgram:
-    is_sequence = False
+    is_sequence = is_pooled = False
 
     def __init__(self, graph: Graph, compile_: Callable[[Graph], Program], like: Program) -> None:
         """`like` is a program that the same backend has made of the same layer."""

@@ -23,6 +23,7 @@ class Program(Hashable, Protocol):
 
     device: "Device"
     is_sequence: bool
+    is_pooled: bool  # It then gives [sequences, 1, d_out].
     d_in: int
     d_out: int
     widest: int  # Its largest tensor has this many values for each token.

@@ -19,12 +19,8 @@ class Stack:
 
     def __init__(self, programs: Sequence[Program]) -> None:
         self._programs, first = programs, programs[0]
-        self.device, self.is_sequence, self.d_in, self.d_out = (
-            first.device,
-            first.is_sequence,
-            first.d_in,
-            programs[-1].d_out,
-        )
+        self.device, self.is_sequence, self.d_in = first.device, first.is_sequence, first.d_in
+        self.d_out, self.is_pooled = programs[-1].d_out, programs[-1].is_pooled
         self.widest = max(each.widest for each in programs)
         self.needs_private_input_copy = first.needs_private_input_copy
 

@@ -57,6 +57,7 @@ class LayerInfo(BaseModel):
 class ModelInfo(BaseModel):
     name: str
     kind: Kind
+    pooled: bool = Field(description="Whether it gives one row for each sequence, and not for each token")
     precision: Precision
     device: str = Field(description="The one really in use")
     engine: str = Field(description="What computes it: `kernels`, which are our own for the CPU, or `onnxruntime`")
@@ -78,15 +79,17 @@ class ModelInfo(BaseModel):
     @classmethod
     def of(cls, name: str, model: Model, service: Service, layers: Sequence[LoadedLayer] = ()) -> Self:
         limits = {"max_batch_tokens": service.batch_tokens, "max_pending_bytes": service.ledger.limit}
+        layers = layers or list(model.layers.values())
         return cls(
             **model.manifest.model_dump(include=set(cls.model_fields) - {"layers"}),
             name=name,
+            pooled=layers[-1].spec.graph.is_pooled,
             manifest_digest=model.manifest.digest,
             device=model.device.name,
             engine=model.engine,
             tf32=model.device.tf32,
             limits=Limits(**service.settings.model_dump() | limits),
-            layers=[LayerInfo.of(layer, model.manifest) for layer in layers or model.layers.values()],
+            layers=[LayerInfo.of(layer, model.manifest) for layer in layers],
         )
 
 

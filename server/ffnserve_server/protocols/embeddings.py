@@ -8,6 +8,7 @@ import numpy as np
 
 from ffnserve_ir.errors import quoted
 
+from ..core.plan import Plan
 from ..core.request import FLOAT32, Lengths
 from ..core.ticket import Steps, Ticket
 from ..core.validation import all_finite
@@ -75,6 +76,16 @@ class Embeddings:
         ticket.hold(rows.nbytes + len(rows))
         rows = yield from ticket.compute(rows.nbytes, self._without_padding, rows, sizes, lengths)
         return rows, lengths
+
+    def reply(self, plan: Plan, lengths: Lengths) -> "Embeddings":
+        """The layout of the reply. It is the request's or, once pooled, that without the axis of the tokens."""
+        if not plan.is_pooled:
+            return self
+        if lengths is None and not self.sequences:
+            return Embeddings(self.values, () if self.tokens else (0,), self.dtype)
+        if not self.tokens and self.sequences:
+            raise RequestError("wrong_length", f"the sequences are empty, and model {quoted(plan.model_name)} pools")
+        return Embeddings(self.values, (self.sequences if lengths is None else len(lengths),), self.dtype)
 
     def copied_bytes(self, width: int) -> int:
         """The memory that `pack` takes, for results of this width."""

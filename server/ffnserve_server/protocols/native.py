@@ -72,6 +72,8 @@ class NativeCall:
             row_bytes = estimates.json_row(self._width)
         else:
             row_bytes = estimates.binary_row(self._width, item_size)
+        if self._plan.is_pooled:
+            row_bytes //= self._plan.manifest.max_length or 1
         if self.is_json:
             return compressed + estimates.for_json(size, sample, self._expected.width, row_bytes)
         return compressed + estimates.for_binary(size, item_size, self._expected.width, row_bytes)
@@ -89,7 +91,8 @@ class NativeCall:
         service, plan = self._service, self._plan
         service.check_body_size(len(shared), is_json=False)
         rows = decode_raw(shared, self._raw_type, self._expected)
-        size = 0 if plan.reading else len(rows) * self._width * rows.itemsize
+        count = plan.result_rows(len(rows), self._lengths)
+        size = 0 if plan.reading else count * self._width * rows.itemsize
         service.check_reply_size(size)
         if size > len(room):
             raise too_large("result", size, "the shared memory after the rows", len(room))
@@ -97,7 +100,7 @@ class NativeCall:
             ticket.hold(rows.nbytes)
             rows = yield from ticket.compute(rows.nbytes, rows.copy)
         if self._is_plain:
-            out = np.ndarray((len(rows), self._width), FLOAT32, room)
+            out = np.ndarray((count, self._width), FLOAT32, room)
             result = yield from service.run(ticket, plan, rows, self._lengths, out)
             return Reply(200, result_headers(RAW, result), (b"",)), size
         reply = yield from self._answer_with_conversions(ticket, raw_bytes(rows))
@@ -109,7 +112,7 @@ class NativeCall:
     def _answer_plainly(self, ticket: Ticket, body: Body) -> Steps[Reply]:
         """Raw float32 is what the service takes and gives, so the usual request has nothing to convert."""
         rows = decode_raw(body, FLOAT32, self._expected)
-        self._service.check_reply_size(4 * len(rows) * self._width)
+        self._service.check_reply_size(4 * self._plan.result_rows(len(rows), self._lengths) * self._width)
         result = yield from self._service.run(ticket, self._plan, rows, self._lengths)
         return Reply(200, result_headers(RAW, result), (raw_bytes(result.rows),))
 
@@ -125,28 +128,29 @@ class NativeCall:
         else:
             embeddings = yield from decode_json(body, self._expected, ticket)
 
-        text_bytes = self._text_bytes(embeddings) if self.is_json or self._plan.reading else 0
-        service.check_reply_size(text_bytes or embeddings.tokens * self._width * embeddings.dtype.itemsize)
+        layout = embeddings.reply(self._plan, self._lengths)
+        text_bytes = self._text_bytes(layout) if self.is_json or self._plan.reading else 0
+        service.check_reply_size(text_bytes or layout.tokens * self._width * layout.dtype.itemsize)
         rows, lengths = yield from embeddings.unpack(self._lengths, ticket)
-        copied_bytes = embeddings.copied_bytes(self._width)
+        copied_bytes = layout.copied_bytes(self._width)
         ticket.hold(text_bytes + copied_bytes)
         result = yield from service.run(ticket, self._plan, rows, lengths)
 
         if self._plan.reading:
             key = b"weights" if self._plan.reading.experts else b"values"
-            reading = yield from _encode_reading(result, key, embeddings, ticket)
+            reading = yield from _encode_reading(result, key, layout, ticket)
             return Reply(200, result_headers(JSON, result), reading)
         rows = result.rows
-        if copied_bytes or not embeddings.tokens:
-            rows = yield from ticket.compute(copied_bytes, embeddings.pack, rows)
+        if copied_bytes or not layout.tokens:
+            rows = yield from ticket.compute(copied_bytes, layout.pack, rows)
         chunks: list[Body]
         if self._media_type == RAW:
             chunks = [raw_bytes(rows)]
         elif self._media_type == NPY:
-            chunks = [npy_header((*embeddings.axes, self._width), rows.dtype.str), raw_bytes(rows)]
+            chunks = [npy_header((*layout.axes, self._width), rows.dtype.str), raw_bytes(rows)]
         else:
             chunks = [b'{"embeddings":']
-            yield from embeddings.write_json(rows, chunks)
+            yield from layout.write_json(rows, chunks)
             chunks.append(b"}")
         return Reply(200, result_headers(self._media_type, result), chunks)
 

@@ -92,16 +92,17 @@ class NamedModel(NamedTuple):
         embeddings = Embeddings.of(values.reshape(tensor.shape), Expected(self.model_name, plan.d_in))
         embeddings.dtype = TYPES[tensor.datatype]
 
-        numbers = embeddings.tokens * plan.result_width
+        layout = embeddings.reply(plan, request.lengths)
+        numbers = layout.tokens * plan.result_width
         service.check_reply_size(numbers * (reply.number_bytes or embeddings.dtype.itemsize) + reply.other_bytes)
         request.rows, request.lengths = yield from embeddings.unpack(request.lengths, ticket)
-        copied_bytes = embeddings.copied_bytes(plan.result_width)
+        copied_bytes = layout.copied_bytes(plan.result_width)
         ticket.hold(numbers * reply.number_bytes + copied_bytes + 2 * reply.other_bytes)
         if request.timeout:
             ticket.shorten(request.timeout)
         result = yield from service.run(ticket, plan, request.rows, request.lengths)
-        rows = yield from ticket.compute(copied_bytes, embeddings.pack, result.rows)
-        return Output([*embeddings.axes, plan.result_width], rows, result)
+        rows = yield from ticket.compute(copied_bytes, layout.pack, result.rows)
+        return Output([*layout.axes, plan.result_width], rows, result)
 
     def _chosen_layer(self, envelope: Envelope) -> str | None:
         parameter = envelope.layer()
@@ -116,6 +117,8 @@ class NamedModel(NamedTuple):
         specs = [layer.spec for name, layer in self.model.layers.items() if self.layer in (None, name)]
         tokens = manifest.min_length if manifest.min_length == manifest.max_length else -1
         lead = [-1] if manifest.kind == "position_wise" else [-1, tokens]
+        if specs[-1].graph.is_pooled:
+            return [*lead, specs[0].d_in], [-1, specs[-1].d_out]
         return [*lead, _common({spec.d_in for spec in specs})], [*lead, _common({spec.d_out for spec in specs})]
 
 

@@ -3,43 +3,78 @@
 import copy
 from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
+from typing import Self, cast
 
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 import torch
 from google.protobuf.message import DecodeError, Message
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...errors import ExportError
+from ..calling import Declared, Mask, Output
+from . import signature
 from .stable_ops import with_stable_ops
 from .survey import normalised, plain_session
 
+_INPUT_TYPES: dict[int, torch.dtype] = {
+    onnx.TensorProto.FLOAT: torch.float32,
+    onnx.TensorProto.BOOL: torch.bool,
+    onnx.TensorProto.UINT8: torch.uint8,
+    onnx.TensorProto.INT32: torch.int32,
+    onnx.TensorProto.INT64: torch.int64,
+}
 
-class OnnxFile(nn.Module):
-    """`shape` is that of its input, with None for an axis of any size."""
 
+class OnnxFile(Declared):
     judge = f"onnxruntime {ort.__version__}, running the file's graph with no optimisation"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, proto: onnx.ModelProto) -> None:
         super().__init__()
-        self._proto = _read(path)
-        for tensor in list(_external_tensors(self._proto)):
-            _load_external_data(path, tensor)
+        self._proto = proto
+        self.declare([_described(each) for each in signature.inputs_of(proto.graph)])
         model = normalised(self.read(), "")
-        declared = self._proto.graph.input
-        stored = {each.name for each in self._proto.graph.initializer}
-        x = next(each for each in declared if each.name not in stored).type.tensor_type
-        self.shape = [max(size.dim_value, 0) or None for size in x.shape.dim] or [None, None]
         self.weight_shapes = [weight.shape for weight in model.weights.values()]
         self._session = plain_session(model._replace(proto=with_stable_ops(model.proto, for_cpu=True)))
+
+    @classmethod
+    def open(cls, path: Path, output: Output = None) -> Self:
+        proto = _read(path)
+        for tensor in list(_external_tensors(proto)):
+            _load_external_data(path, tensor)
+        signature.keep_one_output(proto.graph, output)
+        signature.take_float32(proto.graph)
+        return cls(proto)
+
+    def with_one_input(self, mask: Mask | None, shape: list[int] | None) -> Self:
+        """What `Called` is to a module."""
+        if not (mask or shape):
+            return self
+        proto = copy.deepcopy(self._proto)
+        if mask:
+            signature.make_mask(proto.graph, mask)
+        if shape:
+            signature.take_rows(proto.graph, shape)
+        return type(self)(proto)
 
     def read(self) -> ir.Model:
         return ir.from_proto(copy.deepcopy(self._proto))  # It shares its tensors, and renames them in place.
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.from_numpy(self._session.run(None, {"input": x.numpy()})[0])
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        feeds = {"input": x.numpy()} | (
+            {"mask": mask.to(self.mask[0]).numpy()} if self.mask and mask is not None else {}
+        )
+        return torch.from_numpy(self._session.run(None, feeds)[0])
+
+
+def _described(value: onnx.ValueInfoProto) -> tuple[str, torch.dtype, list[int | None]]:
+    tensor = value.type.tensor_type
+    if tensor.elem_type not in _INPUT_TYPES:
+        kind = onnx.TensorProto.DataType.Name(tensor.elem_type)
+        raise ExportError(f"its {value.name} is {kind}; it must take float32 embeddings")
+    shape = [max(size.dim_value, 0) or None for size in tensor.shape.dim] or [None, None]
+    return value.name, _INPUT_TYPES[tensor.elem_type], shape
 
 
 def files_of_onnx(path: Path) -> dict[str, Path]:

@@ -34,8 +34,9 @@ def add_opaque(converter: Converter, survey: Survey, x: str) -> str:
         converter.models.append(with_stable_ops(model.proto, is_cpu).SerializeToString())
         files.append(name_for(converter.models[-1], ".onnx"))
     interface = survey.interface
+    cpu_file, is_variable = None if files[1] == files[0] else files[1], interface.shortest < (interface.length or 0)
     return converter.add(
-        Opaque(files[0], interface.d_out, None if files[1] == files[0] else files[1], bool(interface.length)), x
+        Opaque(files[0], interface.d_out, cpu_file, bool(interface.length), is_variable, interface.pooled), x
     )
 
 
@@ -60,11 +61,12 @@ def _build(
     weights: dict[str, Array],
     rounded: dict[str, tuple[StoredMatrix, Array | None]],
 ) -> OnnxBuilder:
-    """The model from `x` to `y`, which are [tokens, width] or [sequences, tokens, width]."""
-    builder, (axes, d_in, d_out, length) = OnnxBuilder(target), survey.interface
+    """The model from `x` to `y`, which are [tokens, width] or [sequences, tokens, width]. A pooled `y` has 2 axes."""
+    builder, (axes, d_in, d_out, length, _, pooled) = OnnxBuilder(target), survey.interface
     op, graph, precision = builder.node, builder.graph, converter.precision()
-    lead, sizes = (["sequences", length], [-1, length]) if length else (["tokens"], [-1])
-    x = op("Reshape", builder.input("x", [*lead, d_in]), [*[1] * (axes - len(sizes) - 1), *sizes, d_in])
+    lead = ["sequences", "tokens"] if length else ["tokens"]
+    x = builder.input("x", [*lead, d_in])
+    x = x if length else op("Reshape", x, [*[1] * (axes - 2), -1, d_in])
     needed = {survey.y}
     nodes = []
     for node in reversed(survey.nodes):
@@ -92,5 +94,7 @@ def _build(
         graph.node[-1].input[:] = inputs
         if node.output[0] not in survey.data and survey.values[0][node.output[0]].dtype.kind in "ib":
             graph.node[-1].name = SHAPE_NODE + node.name
+    # A 0 keeps the size of the first axis.
+    lead, sizes = (lead, [0, -1]) if length and not pooled else (lead[:1], [-1])
     builder.output("y", op("Reshape", names.get(survey.y, survey.y), [*sizes, d_out]), [*lead, d_out])
     return builder

@@ -1,5 +1,6 @@
 """Brings a model into one form, and runs it at a few sizes to learn the shape of every value."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from onnx import helper, numpy_helper
 from onnx_ir.passes import common as passes
 
 from ffnserve_ir.matrix import Array
-from ffnserve_server.engine.onnx.builder import OnnxModel
+from ffnserve_server.engine.onnx.builder import OnnxModel, element_of
 from ffnserve_server.engine.onnx.sessions import open_session, session_options
 
 from ...errors import ExportError, UnfitError
@@ -25,13 +26,13 @@ Shape = tuple[int, ...]
 
 
 class Survey:
-    """The first run has the smaller size on each dynamic axis. Each later one has the larger size on one of them."""
+    """`shapes` and `values` have an entry for each run. A sequence model always runs at its longest."""
 
     def __init__(self, source: ir.Model, interface: Interface, prefix: str) -> None:
         """`prefix` sets the model's weights apart from those of the rest of its layer."""
-        self.interface, self.prefix, dynamic = interface, prefix, 1 if interface.length else interface.axes - 1
-        fixed = [*filter(None, [interface.length]), interface.d_in]
-        self.model = normalised(source, prefix, [*["batch", "tokens"][:dynamic], *fixed])
+        self.interface, self.prefix = interface, prefix
+        tokens = interface.shortest if interface.length == interface.shortest else "tokens"
+        self.model = normalised(source, prefix, [*("batch", tokens)[: interface.axes - 1], interface.d_in])
         graph = self.model.proto.graph
         self.nodes, self.x, self.y = list(graph.node), graph.input[0].name, graph.output[0].name
         self.opset = next((each.version for each in self.model.proto.opset_import if each.domain in ("", "ai.onnx")), 1)
@@ -45,15 +46,39 @@ class Survey:
                 sized.update(node.output)
             elif self.data & {*node.input}:
                 self.data.update(filter(None, node.output))
-        inputs = [
-            [*(sizes[axis == larger] for axis, sizes in enumerate(_SIZES[:dynamic])), *fixed]
-            for larger in range(-1, dynamic)
-        ]
+        self.sized = sized - self.data
         self.shapes: list[dict[str, Shape]] = []
         self.values: list[dict[str, Array]] = []  # These are all but `data`.
-        self._run(inputs, sized)
 
-    def _run(self, inputs: list[list[int]], sized: set[str]) -> None:
+    def run_batches(self) -> None:
+        """The first run has the smaller size on each axis of the batch. Each later one has the larger on one."""
+        axes, d_in, _, length = self.interface[:4]
+        dynamic, fixed = _SIZES[: 1 if length else axes - 1], [*filter(None, [length]), d_in]
+        larger_axes = range(-1, len(dynamic))
+        self._run([[*(sizes[axis == larger] for axis, sizes in enumerate(dynamic)), *fixed] for larger in larger_axes])
+
+    def run_one_sequence(self) -> None:
+        self._run([[1, self.interface.length or 1, self.interface.d_in]])
+
+    def part_for(self, name: str) -> tuple[Callable[[dict[str, Array]], Array], list[str]]:
+        """A function that computes `name` from the nearest values of `data`, and their names."""
+        nodes, needed = list[onnx.NodeProto](), {name}
+        for node in reversed(self.nodes):
+            if name in node.output or needed & self.sized & {*node.output}:
+                nodes.insert(0, node)
+                needed.update(filter(None, node.input))
+        sources = sorted(needed & self.data - {name})
+        constants = {each: np.asarray(self.values[0][each]) for each in needed - self.data - self.sized}
+        types = dict.fromkeys(sources, np.dtype("f4")) | {each: array.dtype for each, array in constants.items()}
+        inputs = [helper.make_tensor_value_info(each, element_of(dtype), None) for each, dtype in types.items()]
+        graph, whole = helper.make_graph(nodes, "part", inputs, [onnx.ValueInfoProto(name=name)]), self.model.proto
+        session = plain_session(
+            OnnxModel(onnx.ModelProto(graph=graph, opset_import=whole.opset_import, ir_version=whole.ir_version))
+        )
+        return lambda given: _computed(session, [name], constants | given)[0], sources
+
+    def _run(self, inputs: list[list[int]]) -> None:
+        self.shapes, self.values, sized = [], [], self.sized
         proto = onnx.ModelProto()
         proto.CopyFrom(self.model.proto)
         known: dict[str, Any] = {each.name: self.model.weights.get(each.name) for each in proto.graph.initializer}
@@ -68,12 +93,8 @@ class Survey:
         session = plain_session(self.model._replace(proto=proto))
         for shape in inputs:
             wanted = changing if self.values else [*changing, *constants]
-            try:
-                found = known = known | dict(
-                    zip(wanted, session.run(wanted, {self.x: np.ones(shape, "f4")}), strict=True)
-                )
-            except Exception as error:  # onnxruntime's exceptions share no other base.
-                raise UnfitError(f"once exported, the module fails on input of shape {shape}: {error}") from error
+            results = _computed(session, wanted, {self.x: np.ones(shape, "f4")})
+            found = known = known | dict(zip(wanted, results, strict=True))
             self.values.append(found)
             shapes = {name: np.shape(value) for name, value in found.items()}
             self.shapes.append(shapes | {name: tuple(found[f"shape of {name}"].tolist()) for name in self.data})
@@ -87,22 +108,22 @@ class Survey:
         return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
 
 
+def _computed(session: ort.InferenceSession, names: list[str], feeds: dict[str, Array]) -> list[Array]:
+    try:
+        return list(session.run(names, feeds))
+    except Exception as error:  # onnxruntime's exceptions share no other base.
+        shape = list(next(iter(feeds.values())).shape)
+        raise UnfitError(f"once exported, the module fails on input of shape {shape}: {error}") from error
+
+
 def normalised(model: ir.Model, prefix: str, shape: list[int | str] | None = None) -> OnnxModel:
     """One graph from `input`, with its weights outside it. Given its input's `shape`, it also folds constants."""
     graph = model.graph
     passes.InlinePass()(model)
     passes.RemoveInitializersFromInputsPass()(model)
-    if (len(graph.inputs), len(graph.outputs)) != (1, 1):
-        names = [", ".join(str(value.name) for value in values) for values in (graph.inputs, graph.outputs)]
-        raise ExportError(
-            f"it takes ({names[0]}) and gives ({names[1]}), and must have one input and one output; "
-            "cut out the part to serve with onnx.utils.extract_model"
-        )
-    for value in (*graph.inputs, *graph.outputs):
-        if value.dtype != ir.DataType.FLOAT:
-            raise ExportError(f"its {value.name} is {value.dtype}; it must take and give float32 embeddings")
     # A graph that was saved for one size of batch usually works for any. Running it shows whether it does.
-    graph.inputs[0].shape = None if shape is None else ir.Shape(shape)
+    for value in graph.inputs:
+        value.shape = None if shape is None else ir.Shape(shape)
     for value in (value for node in ir.traversal.RecursiveGraphIterator(graph) for value in node.outputs):
         value.shape = None
     model.ir_version = min(max(model.ir_version, _IR_VERSIONS[0]), _IR_VERSIONS[1])
@@ -129,7 +150,8 @@ def normalised(model: ir.Model, prefix: str, shape: list[int | str] | None = Non
         node.name = f"source/{node.op_type}_{number}"  # No name of its own is left to clash with ours.
         for place, value in enumerate(node.outputs):
             value.name = value.name and f"{node.name}_{place}"
-    graph.inputs[0].name = "input"
+    for value, name in zip(graph.inputs, ("input", "mask"), strict=False):
+        value.name = name
     return OnnxModel(ir.to_proto(model), weights)
 
 

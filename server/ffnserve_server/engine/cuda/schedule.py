@@ -41,10 +41,11 @@ class Schedule:
         self.x = self._append(Region.INPUT, shape, dtypes[0])
         used = dict.fromkeys(name for stage in stages for name in stage.extras)
         self.extras = {name: self._append(Region.INPUT, extras[name].shape, extras[name].dtype) for name in used}
-        width = stages[-1].outputs[0].width
-        self.result = self._append(
-            Region.OUTPUT, (*self._axes, width) if width else (*extras["chosen"].shape, 2), dtypes[1]
-        )
+        last = stages[-1].outputs[0]
+        axes = (shape[0], 1) if last.is_pooled else self._axes
+        self._result_rows = math.prod(axes)
+        result_shape = (*axes, last.width) if last.width else (*extras["chosen"].shape, 2)
+        self.result = self._append(Region.OUTPUT, result_shape, dtypes[1])
         watched = sum(port.is_watched for stage in stages for port in stage.inputs)
         self._squares = self._append(Region.OUTPUT, (watched + 1, self.tokens), FP32.dtype)
         self._limit = (_FP16_MAX if self.result.dtype == np.float16 else LONGEST_ROW) ** 2
@@ -54,10 +55,11 @@ class Schedule:
         """The output region's bytes -> the result, in which a row that is not to be answered is NaN throughout."""
         y = np.ndarray(self.result.shape, self.result.dtype, downloaded)
         squares = np.ndarray(self._squares.shape, FP32.dtype, downloaded, self._squares.offset)
+        squares[-1, self._result_rows :] = 0  # A pooled result leaves these unwritten.
         if not squares.max() < self._limit:
             # An overflow that was hidden in one token may have reached any other of its sequence.
             y[~(squares[:-1] < LONGEST_ROW**2).all(axis=0).reshape(len(y), -1).all(axis=1)] = np.nan
-            rows = y.reshape(self.tokens, -1)
+            rows = y.reshape(self._result_rows, -1)
             suspects = np.flatnonzero(~(squares[-1] < self._limit))
             rows[suspects[~np.isfinite(rows[suspects].astype(np.float32)).all(axis=1)]] = np.nan
         return y
@@ -70,9 +72,9 @@ class Schedule:
             for port in stage.inputs:
                 inputs[port.name] = self._converted(values[port.value], port.dtype).shaped(*axes, port.width or 0)
                 if port.is_watched:
-                    self._watch(inputs[port.name])
+                    self._watch(inputs[port.name], self.tokens)
             for port in stage.outputs:
-                shape = (*axes, port.width) if port.width else self.result.shape
+                shape = (*(self._axes[:1] if port.is_pooled else axes), port.width) if port.width else self.result.shape
                 is_result = number == len(stages) and port.dtype == self.result.dtype
                 placed = self.result.shaped(*shape) if is_result else self._append(self._scratch, shape, port.dtype)
                 outputs[port.name] = values[port.value] = placed
@@ -80,16 +82,16 @@ class Schedule:
             if stage.outputs[0].value == "x":  # A layer has ended, and only its result is still needed.
                 self._scratch = Region.ODD if self._scratch == Region.EVEN else Region.EVEN
                 self._used[self._scratch] = 0
-        self._watch(y := values["x"])
+        self._watch(y := values["x"], self._result_rows)
         if y.region != Region.OUTPUT:
             self._cast(self._converted(y, FP32.dtype) if self.result.dtype != FP32.dtype else y, self.result)
 
-    def _watch(self, tensor: Placement) -> None:
-        width, self._used[Region.WATCHED] = math.prod(tensor.shape) // self.tokens, 0
+    def _watch(self, tensor: Placement, rows: int) -> None:
+        width, self._used[Region.WATCHED] = math.prod(tensor.shape) // rows, 0
         tensor = self._converted(tensor, FP32.dtype, Region.WATCHED)
-        inputs = {"x": tensor.shaped(self.tokens, 1, width), "column": tensor.shaped(self.tokens, width, 1)}
-        sums = self._squares.shaped(self.tokens, 1, 1)
-        self._launch(self._edges.squares, inputs, {"y": sums._replace(offset=sums.offset + self._watches * sums.size)})
+        inputs = {"x": tensor.shaped(rows, 1, width), "column": tensor.shaped(rows, width, 1)}
+        offset = self._squares.offset + self._watches * self.tokens * FP32.dtype.itemsize
+        self._launch(self._edges.squares, inputs, {"y": self._squares.shaped(rows, 1, 1)._replace(offset=offset)})
         self._watches += 1
 
     def _converted(self, tensor: Placement, dtype: DType, region: Region | None = None) -> Placement:

@@ -14,7 +14,7 @@ from ..pool import Pool
 from .buffers import Buffers
 from .codegen import memory
 from .codegen.compiler import compiler_for
-from .codegen.memory import Buffer
+from .codegen.memory import Buffer, Slot
 from .codegen.step import ALL_ROWS, Step
 from .codegen.target import Target
 from .expression import Expression, elementwise
@@ -50,10 +50,14 @@ class _Lowering:
         self.products = 0  # This counts the multiplications for each token.
         self._nodes = {node.name: node for node in graph.nodes}
         groups = fuse(graph, partial(weights.pack_together, graph))
+        late = [each for each in groups if any(graph.types[name].is_pooled for name in each.nodes[-1].inputs)]
+        groups = [*(each for each in groups if each not in late), *late]
         self._buffers = Buffers(graph, groups)
         self._tables: dict[str, Buffer] = {}  # In a mixture, these are the choices and the places of their pairs.
         self._blocks: Buffer | None = None
         for number, group in enumerate(groups):
+            if late and group is late[0]:
+                self._add(tokens.count_sequences, ALL_ROWS)
             if isinstance(group.nodes[-1].op, ops.Elementwise | ops.Linear | ops.Spatial):
                 self._add_fused(group)
             else:
@@ -95,7 +99,7 @@ class _Lowering:
 
     def _add_single(self, node: Node) -> None:
         y, inputs, weights = self._buffers[node.name], [self._buffers[name] for name in node.inputs], self._weights
-        x = inputs[0]
+        x = inputs[0] if inputs else y
         match node.op:
             case ops.Norm(kind, eps, name):
                 gain, bias = weights.vector(name and f"{name}.weight", x.width), weights.bias(name, x.width)
@@ -129,6 +133,10 @@ class _Lowering:
             case ops.Attention(scale, causal):
                 query, key, value = inputs
                 self._add(tokens.attend, query=query, key=key, value=value, y=y, scale=float(scale), causal=causal)
+            case ops.Positions(name, length, width):
+                self._add(tokens.look_up_positions, y=y, table=weights.vector(name, length, width))
+            case ops.Pool(kind):
+                self._add(tokens.pool, count=Slot.SEQUENCES, x=x, y=y, kind=kind)
             case _:
                 raise ValueError(f"the kernels cannot run its node {node.name}")
 

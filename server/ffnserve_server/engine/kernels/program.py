@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ffnserve_ir.graph import Graph
-from ffnserve_ir.operations import Edit, Read, Spatial
+from ffnserve_ir.operations import Edit, Positions, Read, Spatial
 
 from ... import openmp
 from ..device import Array, Device, Rows, joined
@@ -40,11 +40,12 @@ class KernelProgram:
     def __init__(self, runner: Runner, graph: Graph, steps: Sequence[Step], products: int, is_sequence: bool) -> None:
         """`products` counts its multiplications for each token. If it reads neurons, its steps give them all."""
         self.device, self.is_sequence, self.takes_out = runner.device, is_sequence, not is_sequence
-        self.d_in, self.d_out = graph.d_in, graph.d_out
+        self.d_in, self.d_out, self.is_pooled = graph.d_in, graph.d_out, graph.is_pooled
         self._runner, self._steps, self._products = runner, steps, products
         self._reads = any(isinstance(node.op, Read) for node in graph.nodes)
         self._edited_neurons = max((op.total for _, op, _ in graph.nodes if isinstance(op, Edit)), default=0)
-        self._longest = min((op.length for _, op, _ in graph.nodes if isinstance(op, Spatial)), default=math.inf)
+        lengths = [op.length for _, op, _ in graph.nodes if isinstance(op, Spatial | Positions)]
+        self._longest = min(lengths, default=math.inf)
         self._list = np.array([*(address_of(step.record) for step in steps), 0], np.int64)
         self._address = address_of(self._list)
         self._reserved_tokens = 0
@@ -54,7 +55,7 @@ class KernelProgram:
         x, runner = np.ascontiguousarray(joined(x), np.float32), self._runner
         if x.ndim != 2 + self.is_sequence or x.shape[-1] != self.d_in:
             raise ValueError(f"the rows have shape {list(x.shape)}, and the layer takes a width of {self.d_in}")
-        tokens, shape = x.size // self.d_in, (*x.shape[:-1], self.d_out)
+        tokens, shape = x.size // self.d_in, (len(x), 1, self.d_out) if self.is_pooled else (*x.shape[:-1], self.d_out)
         if (y := extras.get("out")) is None:
             y = memory.output(shape)
         elif y.shape != shape or y.dtype != np.float32 or not y.flags.c_contiguous:
@@ -91,6 +92,8 @@ class KernelProgram:
         if mask.shape != shape or shape[1] > self._longest:
             raise ValueError(f"sequences of shape {list(shape)} do not fit their mask, or the spatial weights")
         lengths = extras["lengths"] = np.count_nonzero(mask, axis=1).astype(np.int64)
+        if self.is_pooled and not lengths.all():
+            raise ValueError("an empty sequence cannot be pooled")
         self._runner.workspace.frame[Slot.SEQUENCES : Slot.LENGTHS + 1] = *shape, address_of(lengths)
 
 

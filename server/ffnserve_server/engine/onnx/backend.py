@@ -40,6 +40,7 @@ class SessionProgram:
     takes_out = False
 
     def __post_init__(self) -> None:
+        self.is_pooled = self.stages[-1].outputs[0].is_pooled
         self.widest = max(self.d_in, *(stage.widest for stage in self.stages))
         # Some of onnxruntime's operators trust two readings of a value to agree. A card reads its own copy.
         self.needs_private_input_copy = self.device.name == "cpu"
@@ -95,7 +96,8 @@ class OnnxBackend(NamedTuple):
         def port(name: str, dtype: DType, value: str, may_hide: bool = False) -> Port:
             width = None if isinstance(makers.get(value), Read) else graph.types[value].token_values
             is_watched = may_hide and not isinstance(makers.get(value), Norm)  # A norm's own output is small.
-            return Port(name, "x" if value in (graph.input, graph.output) else value, width, dtype, is_watched)
+            own_name = "x" if value in (graph.input, graph.output) else value
+            return Port(name, own_name, width, dtype, is_watched, graph.types[value].is_pooled)
 
         for number, nodes in enumerate(pieces):
             names = [node.name for node in nodes if not graph.types[node.name].is_constant]
@@ -146,7 +148,7 @@ class OnnxBackend(NamedTuple):
         values, gives = Lowering(builder, types, tensors).run(nodes, takes), []
         for number, name in enumerate(outputs):
             row: list[int | str] = ["count", 2] if isinstance(nodes[-1].op, Read) else [types[name].token_values]
-            builder.output(f"output_{number}", values[name], ["tokens", *row])
+            builder.output(f"output_{number}", values[name], ["sequences" if types[name].is_pooled else "tokens", *row])
             gives.append((f"output_{number}", builder.dtype(values[name])))
         return _Built(builder.finish(), list(zip(takes.values(), inputs.values(), strict=True)), gives)
 

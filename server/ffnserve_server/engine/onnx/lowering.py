@@ -28,9 +28,9 @@ def standard_model(graph: Graph, tensors: Tensors, is_sequence: bool) -> OnnxMod
     shape = builder.node("Shape", x, end=2) if is_sequence else None
     rows = builder.node("Reshape", x, [-1, graph.d_in]) if shape else x
     y = Lowering(builder, graph.types, tensors, shape).run(graph.nodes, {graph.input: rows})[graph.output]
-    if shape:
+    if shape and not graph.is_pooled:
         y = builder.node("Reshape", y, builder.node("Concat", shape, [graph.d_out], axis=0))
-    builder.output("y", y, [*axes, graph.d_out])
+    builder.output("y", y, [*axes[: 1 if graph.is_pooled else 2], graph.d_out])
     return builder.finish()
 
 
@@ -65,6 +65,8 @@ class Lowering:
                 return op("Slice", *inputs, [start], [stop], [1])
             case ops.Spatial():
                 return self._spatial(node.op, inputs[0], width)
+            case ops.Positions():
+                return self._positions(node.op)
         x, *others = map(builder.wide, inputs)
         match node.op:
             case ops.Norm(kind, eps, name):
@@ -97,6 +99,8 @@ class Lowering:
                 return self._choices_of(node).spread(x, width)
             case ops.Attention():
                 return self._attention(node, node.op, x, *others)
+            case ops.Pool(kind):
+                return self._pool(kind, x, width)
             case ops.Edit():
                 return self._edit(node, node.op, x)
             case ops.Read():
@@ -171,6 +175,28 @@ class Lowering:
             scores = op("Where", op("Unsqueeze", self._mask, [1]), scores, _UNSEEN)
             value = op("Where", op("Unsqueeze", self._mask, [2]), value, 0.0)
         return op("Reshape", op("MatMul", op("Softmax", scores), value), [-1, widths[2]])
+
+    def _positions(self, positions: ops.Positions) -> str:
+        op, name, width = self._op, positions.tensor, positions.width
+        table = self._builder.weight(name, shaped(self._tensors.own, name, positions.length, width))
+        rows = op("Slice", table, [0], op("Slice", self._shape, [1], [2]))
+        return op("Reshape", op("Expand", rows, op("Concat", self._shape, [width], axis=0)), [-1, width])
+
+    def _pool(self, kind: str, x: str, width: int) -> str:
+        op, cast, x = self._op, self._builder.cast, self._as_sequences(x, width)
+        if kind == "first" or (kind == "last" and not self._mask):
+            return op("Gather", x, 0 if kind == "first" else -1, axis=1)
+        if not self._mask:
+            return op(f"Reduce{kind.title()}", x, [1], keepdims=0)
+        chosen, lengths = self._mask, op("ReduceSum", cast(self._mask, np.float32), [1])
+        if kind == "last":
+            places = op("Range", 1, op("Add", op("Gather", self._shape, 1), 1), 1)
+            chosen = op("Equal", places, cast(lengths, np.int64))
+        chosen = op("Unsqueeze", chosen, [2])
+        total = op("ReduceSum", op("Where", chosen, x, 0.0), [1], keepdims=0)
+        if kind == "max":  # ReduceMax may pass over a NaN, which the total keeps.
+            return op("Add", op("ReduceMax", op("Where", chosen, x, _UNSEEN), [1], keepdims=0), op("Mul", total, 0.0))
+        return op("Div", total, lengths) if kind == "mean" else total
 
     @cached_property
     def _edits(self) -> tuple[str, str, str]:

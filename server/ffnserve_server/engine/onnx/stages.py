@@ -25,6 +25,7 @@ class Port(NamedTuple):
     width: int | None  # It is None for the neurons that were read.
     dtype: DType
     is_watched: bool = False  # A row longer than LONGEST_ROW is not answered, since the stage could hide an overflow.
+    is_pooled: bool = False  # It is then [sequences, width]. Only a program's result can be.
 
 
 class Stage(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any
 from ffnserve_ir.matrix import Array
 from ffnserve_ir.weight_formats import FP32
 
-from ..activations import exp
+from ..activations import exp, propagate_nan
 from ..codegen.code import Code
 from ..codegen.compiler import Compiler
 from ..codegen.memory import Buffer, Slot
 from ..codegen.step import Rows, Step, Tasks
-from ..codegen.values import F32, I64, Pointer, Value
+from ..codegen.values import F32, F64, I64, Pointer, Value
 from ..expression import Expression, Operand
 from ..matmul.packing import Layout
 from ..matmul.projection import BLOCK_ROWS, MULTIPLY_PARAMETERS, multiply
@@ -111,6 +111,33 @@ def attend(code: Code, tasks: Tasks, query: Rows, key: Rows, value: Rows, y: Row
                 span.store(y.at(token), sums)
         for span in code.spans(y.width):
             span.store(y.at(token), span.load(y.at(token)) / total.fold("add"))
+
+
+def look_up_positions(code: Code, tasks: Tasks, y: Rows, table: Pointer) -> None:
+    for token in code.range(tasks.first, tasks.last):
+        for span in code.spans(y.width):
+            span.store(y.at(token), span.load(table + token % tasks.frame[Slot.PADDED_LENGTH] * y.width))
+
+
+def pool(code: Code, tasks: Tasks, x: Rows, y: Rows, kind: str) -> None:
+    """A task is one sequence."""
+    for sequence in code.range(tasks.first, tasks.last):
+        first, length = sequence * tasks.frame[Slot.PADDED_LENGTH], _length(code, tasks, sequence)
+        for span in code.spans(x.width):
+            result = span.load(x.at(first + length - 1 if kind == "last" else first))
+            if kind not in ("first", "last"):
+                total, peak = code.variable(code.constant(0, F64, code.lanes)), code.variable(result)
+                for token in code.range(first, first + length):
+                    total.set(total + span.load(x.at(token)).to(F64))
+                    peak.set(peak.apply("maxnum", span.load(x.at(token))))
+                result = (total / length.to(F64) if kind == "mean" else total.now()).to(F32)
+                result = propagate_nan(result, peak.now()) if kind == "max" else result
+            span.store(y.at(sequence), result)
+
+
+def count_sequences(code: Code, tasks: Tasks) -> None:
+    """The steps that follow work on pooled rows, which they take for tokens."""
+    tasks.frame[Slot.TOKENS] = tasks.frame[Slot.SEQUENCES]
 
 
 def _length(code: Code, tasks: Tasks, sequence: Value) -> Value:
