@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from ..redaction import redacted
 
 S = TypeVar("S")
-_NEVER_SHOWN = ("api_key", "otlp_endpoint")  # A collector's URL may have a token anywhere in it.
+# Another service's URL may have a token anywhere in it.
+_NEVER_SHOWN = ("api_key", "otlp_endpoint", "embeddings_url", "embeddings_api_key")
 
 
 class Flag(NamedTuple):

@@ -18,7 +18,7 @@ from ffnserve_server.core.settings import Settings
 from ffnserve_server.core.ticket import Steps, Ticket
 from ffnserve_server.errors import RequestError, layer_required, too_late, unknown_layer, unknown_model
 from ffnserve_server.protocols.messages import Body, Head, Reply
-from ffnserve_server.protocols.status import JSON_TYPE
+from ffnserve_server.protocols.status import JSON_TYPE, OPENAI_PATH
 from ffnserve_server.transports.http.app import INFERENCE_ROUTES, PUBLIC
 from ffnserve_server.transports.http.gateway import Gateway
 
@@ -73,6 +73,10 @@ class Front:
         if path in ("/metrics", "/v2/repository/index"):
             raise RequestError(
                 "unknown_route", f"a cluster has no route {quoted(path)}; see /v1/models, or Ray's metrics"
+            )
+        if path == OPENAI_PATH:
+            raise RequestError(
+                "unknown_route", "a cluster does not embed texts; use ffnserve serve --embeddings-url URL"
             )
         shards = self._shards if path == "/v1/models" else self._shards_for(path)
         first, *rest = replies = await self._ask_all(shards, head, self._settings.timeout, too_late())

@@ -8,6 +8,8 @@ from ffnserve_ir.errors import quoted
 class RequestError(Exception):
     """A request cannot be answered. `code` is for the caller's program, and the message for its author."""
 
+    retry_after = 1  # If trying again may help, the caller should first wait this many seconds.
+
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
@@ -23,6 +25,10 @@ def too_late() -> RequestError:
 
 def overloaded() -> RequestError:
     return RequestError("overloaded", "the server is full; try again shortly")
+
+
+def upstream_failed(how: str) -> RequestError:
+    return RequestError("upstream_failed", f"the embeddings service {how}")
 
 
 def too_large(what: str, size: int, flag: str, limit: int) -> RequestError:

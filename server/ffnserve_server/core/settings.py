@@ -18,11 +18,11 @@ MIB = 1 << 20
 PROCESS_SETTINGS = frozenset(
     (
         *("grpc_port", "metrics_port", "uds", "workers", "ssl_certfile", "ssl_keyfile", "root_path"),
-        *("log_format", "access_log", "otlp_endpoint"),
+        *("log_format", "access_log", "otlp_endpoint", "embeddings_url", "embeddings_model", "embeddings_api_key"),
     )
 )
 # An empty variable counts as unset. For these that would remove a guard, and it is usually a secret that went missing.
-_GUARDS = ("api_key", "ssl_certfile", "ssl_keyfile", "allowed_hosts")
+_GUARDS = ("api_key", "ssl_certfile", "ssl_keyfile", "allowed_hosts", "embeddings_api_key")
 _HOST_NAME = re.compile(r"\*|(\*\.)?[\w-]+(\.[\w-]+)*", re.ASCII)
 
 
@@ -53,6 +53,9 @@ class Settings(BaseSettings):
     log_format: Literal["text", "json"] = "text"
     access_log: bool = False
     otlp_endpoint: HttpUrl | None = None
+    embeddings_url: HttpUrl | None = Field(None, repr=False)
+    embeddings_model: str | None = Field(None, min_length=1)
+    embeddings_api_key: SecretStr | None = Field(None, min_length=1)
     expert_metrics: bool = False
     timeout: float = Field(300, gt=0, allow_inf_nan=False)
     max_batch_tokens: PositiveInt | None = None
@@ -93,10 +96,17 @@ class Settings(BaseSettings):
             parse_selection(value)
         return value
 
-    @field_validator("api_key", mode="before")
+    @field_validator("api_key", "embeddings_api_key", mode="before")
     @classmethod
     def _strip(cls, value: object) -> object:
         return value.strip() if isinstance(value, str) else value  # A secret made from a file ends in a newline.
+
+    @field_validator("embeddings_api_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        if key and not re.fullmatch(r"[ -~]+", key.get_secret_value()):
+            raise ValueError("a key is one line of printable ASCII")
+        return key
 
     @field_validator("root_path", mode="before")
     @classmethod
@@ -107,6 +117,12 @@ class Settings(BaseSettings):
     def _consistent(self) -> Self:
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        if self.embeddings_model and not self.embeddings_url:
+            raise ValueError("--embeddings-model needs --embeddings-url")
+        if self.embeddings_api_key and (url := self.embeddings_url) and (url.username or url.password):
+            raise ValueError(
+                "--embeddings-url has a user or password, and FFNSERVE_EMBEDDINGS_API_KEY is set; keep one"
+            )
         if self.workers and self.workers < len(self._devices()):
             raise ValueError(f"--workers {self.workers} would leave some of --device {self.device} unused")
         if self.threads and self.threads < (self.workers or 1):

@@ -31,21 +31,35 @@ STATUSES = {
     "wrong_type": 422,
     "non_finite_input": 422,
     "non_finite_result": 422,
+    "upstream_refused": 422,
     "overloaded": 429,
+    "upstream_overloaded": 429,
     "internal": 500,
+    "upstream_failed": 502,
     "loading": 503,
     "draining": 503,
     "unavailable": 503,
     "deadline": 504,
 }
 JSON_TYPE = b"content-type: application/json\r\n"
-_EXTRA_HEADERS = {401: b"www-authenticate: Bearer\r\n", 429: b"retry-after: 1\r\n", 503: b"retry-after: 1\r\n"}
+OPENAI_PATH = "/v1/embeddings"
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-def error_reply(error: RequestError, allowed_methods: str = "POST") -> Reply:
-    status = STATUSES[error.code]
-    extra = f"allow: {allowed_methods}\r\n".encode() if status == 405 else _EXTRA_HEADERS.get(status, b"")
-    return Reply(status, JSON_TYPE + extra, [orjson.dumps({"error": str(error), "code": error.code})])
+def error_reply(error: RequestError, allowed_methods: str = "POST", *, path: str = "") -> Reply:
+    """`path` is the request's. On OpenAI's route, an error has the form that its clients read."""
+    status, extra = STATUSES[error.code], b""
+    if status == 401:
+        extra = b"www-authenticate: Bearer\r\n"
+    elif status == 405:
+        extra = b"allow: %b\r\n" % allowed_methods.encode()
+    elif status in (429, 503):
+        extra = b"retry-after: %d\r\n" % error.retry_after
+    fields: dict[str, object] = {"error": str(error), "code": error.code}
+    if path == OPENAI_PATH:
+        kind = _OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        fields = {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}
+    return Reply(status, JSON_TYPE + extra, [orjson.dumps(fields)])
 
 
 def outcome_of(reply: Reply | RequestError) -> str:

@@ -41,12 +41,18 @@ class Worker:
     ) -> None:
         """`settings` are this worker's share. It has a `status` if there are other workers beside it."""
         self.service = Service(settings, status)
-        self.http = HttpListener(create_gateway(self.service), sockets.http, with_tls=True)
+        self._upstream, embed = None, None
+        if settings.embeddings_url:
+            from ..transports.upstream import Upstream  # Importing aiohttp would slow the start of every server.
+
+            self._upstream = Upstream(settings)
+            embed = self._upstream.embed
+        self.http = HttpListener(create_gateway(self.service, embed=embed), sockets.http, with_tls=True)
         self.listeners: list[Listener] = [self.http]
         if sockets.metrics:
             self.listeners.append(HttpListener(create_monitoring_gateway(self.service), sockets.metrics))
         if sockets.unix:
-            self.listeners.append(HttpListener(create_gateway(self.service, is_tcp=False), sockets.unix))
+            self.listeners.append(HttpListener(create_gateway(self.service, is_tcp=False, embed=embed), sockets.unix))
         if sockets.grpc_address:
             from ..transports.grpc.listener import GrpcListener  # It needs an extra.
 
@@ -96,6 +102,8 @@ class Worker:
             listener.abort()
         await draining
         housekeeping.cancel()
+        if self._upstream:
+            await self._upstream.close()
         self.service.close()
 
     async def _drain_and_close(self) -> None:

@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -15,13 +16,26 @@ from ...errors import RequestError
 from ...protocols import native, open_inference
 from ...protocols.descriptions import Error, ModelInfo, ModelList, Neuron
 from ...protocols.messages import header_pairs
+from ...protocols.openai.embeddings import Embed, EmbeddingsCall
 from ...protocols.options import CommonOptions, ExpertOptions, GradientOptions, NeuronOptions, Options
-from ...protocols.status import error_reply
+from ...protocols.status import OPENAI_PATH, error_reply
 from . import monitoring, neurons, pages, v2_metadata
 from .asgi import as_responder
 from .dependencies import NO_OPTIONS, Current
 from .gateway import CallMaker, Gateway, InferenceRoute
-from .openapi import CHOICES, FIRING, TENSOR, V2, V2_REPLY, document, operation, v1_example, v2_example
+from .openapi import (
+    CHOICES,
+    FIRING,
+    OPENAI_OPERATION,
+    TENSOR,
+    V2,
+    V2_REPLY,
+    document,
+    openai_example,
+    operation,
+    v1_example,
+    v2_example,
+)
 
 _V2_OPERATION = operation("Infer by the Open Inference Protocol", None, V2, V2_REPLY)
 _NATIVE: dict[str, tuple[CallMaker, type[CommonOptions], dict[str, Any]]] = {
@@ -122,7 +136,8 @@ async def _refuse_elsewhere(request: Request, error: Exception) -> Response:
     return await _refuse(request, error)
 
 
-def create_gateway(service: Service, is_tcp: bool = True) -> Gateway:
+def create_gateway(service: Service, is_tcp: bool = True, embed: Embed | None = None) -> Gateway:
+    """Without `embed`, OpenAI's route is left out of OpenAPI, and only says how to turn it on."""
     errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": Error}, "5XX": {"model": Error}}
     app = FastAPI(
         title="ffnserve",
@@ -137,5 +152,7 @@ def create_gateway(service: Service, is_tcp: bool = True) -> Gateway:
     app.state.service = service
     for router in (v1, neurons.router, pages.router, v2_metadata.router, monitoring.router):
         app.include_router(router)
-    app.openapi = lambda: document(app, INFERENCE_ROUTES, service)  # type: ignore[method-assign]
-    return Gateway(service, INFERENCE_ROUTES, as_responder(app, service.settings.root_path), PUBLIC, is_tcp)
+    openai = InferenceRoute(OPENAI_PATH, partial(EmbeddingsCall, embed), OPENAI_OPERATION, openai_example)
+    routes = [*INFERENCE_ROUTES, openai]
+    app.openapi = lambda: document(app, routes if embed else INFERENCE_ROUTES, service)  # type: ignore[method-assign]
+    return Gateway(service, routes, as_responder(app, service.settings.root_path), PUBLIC, is_tcp)

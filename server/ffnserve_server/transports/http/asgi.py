@@ -40,7 +40,7 @@ def as_application(gateway: Gateway) -> Callable[[Scope, Receive, Send], Awaitab
             await _first_of(outcome, listening)
             if not outcome.done():
                 return listening.result()
-            await _send_reply(outcome.result(), identifier, send)
+            await _send_reply(outcome.result(), path, identifier, send)
             await _first_of(body_ended, listening, timeout=_DRAIN_SECONDS)
             await send({"type": "http.response.body", "body": b""})
             delivered = True
@@ -69,9 +69,9 @@ async def _listen(receive: Receive, exchange: Exchange | None, outcome: Outcome,
             ended.set_result(None)
 
 
-async def _send_reply(outcome: Reply | RequestError, identifier: bytes, send: Send) -> None:
+async def _send_reply(outcome: Reply | RequestError, path: str, identifier: bytes, send: Send) -> None:
     """Sends all but the message that ends the reply."""
-    status, lines, chunks = error_reply(outcome) if isinstance(outcome, RequestError) else outcome
+    status, lines, chunks = error_reply(outcome, path=path) if isinstance(outcome, RequestError) else outcome
     headers = [*header_pairs(lines), (b"content-length", b"%d" % sum(map(len, chunks))), (b"x-request-id", identifier)]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     for chunk in chunks:

@@ -18,7 +18,7 @@ from ...protocols.messages import Reply
 from ...protocols.status import error_reply
 from ..connections import BACK_OFF_SECONDS, IDLE_SECONDS, STALL_SECONDS, BufferLimit, unsent_bytes
 from .exchange import Exchange, InferenceExchange, OtherExchange, request_id
-from .gateway import Gateway, Peer
+from .gateway import Gateway, Peer, path_of
 from .parser import Message, RequestParser
 from .shared_memory import SharedMemory
 from .writer import Writer
@@ -294,7 +294,7 @@ class Connection(asyncio.BufferedProtocol):
         if message.ending is None and isinstance(outcome, RequestError) and self._refuse_upload(outcome):
             return
         self._replied = self._may_have_unsent = True
-        reply = outcome if isinstance(outcome, Reply) else error_reply(outcome)
+        reply = outcome if isinstance(outcome, Reply) else error_reply(outcome, path=path_of(message.url))
         if self._writer.send(reply, self._request_id, message.keep_alive, message.method != b"HEAD"):
             self._after_delivery()
 
@@ -308,7 +308,7 @@ class Connection(asyncio.BufferedProtocol):
             asyncio.get_running_loop().call_later(BACK_OFF_SECONDS, self._end_back_off)
             # A body of a few megabytes fits the system's buffers, so not reading it does not slow its caller.
             if self._gateway.service.ledger.should_delay_refusal():
-                self._replied, self._delayed = True, error_reply(error)
+                self._replied, self._delayed = True, error_reply(error, path=path_of(self._messages[0].url))
         return self._delayed is not None
 
     def _end_back_off(self) -> None:

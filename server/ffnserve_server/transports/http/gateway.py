@@ -22,7 +22,7 @@ from .exchange import Exchange, InferenceExchange, OtherExchange, Responder, Sen
 from .hosts import HostGuard
 from .shared_memory import MEMORY_PATH, SHARED_MEMORY, SharedExchange, SharedMemory
 
-# It takes the service, the head, and then the path's parameters in order. The first of those is the model.
+# It takes the service, the head, and then the path's parameters in order. The first, if any, is the model.
 CallMaker = Callable[..., Call]
 
 # Callers repeat themselves, and making a call costs as much as a small request. Only those with short heads are kept.
@@ -37,7 +37,7 @@ class InferenceRoute(NamedTuple):
     path: str
     call: CallMaker
     operation: dict[str, Any]  # This is its entry in OpenAPI.
-    example: Callable[[list[list[int]]], object]  # It makes a JSON body that holds these rows.
+    example: Callable[[str, list[list[int]]], object]  # It makes a JSON body for this model, which takes these rows.
 
 
 class Peer(NamedTuple):
@@ -121,13 +121,13 @@ class Gateway:
         try:
             exchange = self.open_head(head, request_id(head.headers), outcome.set_result)
         except RequestError as error:
-            return error_reply(error)
+            return error_reply(error, path=head.path)
         try:
             exchange.finish(body)
             reply = await asyncio.shield(outcome)
         finally:
             exchange.close(delivered=outcome.done())
-        return error_reply(reply) if isinstance(reply, RequestError) else reply
+        return error_reply(reply, path=head.path) if isinstance(reply, RequestError) else reply
 
     def _make_call(
         self, head: Head, make_call: CallMaker, parameters: tuple[str, ...], request_id: bytes, record: Record | None
@@ -137,7 +137,7 @@ class Gateway:
             service.check_key(head.headers.get(_AUTHORIZATION, b""))
             if head.method != b"POST":
                 raise RequestError("wrong_method", f"this route takes POST, not {head.method.decode()}")
-            if service.state == "ready" and parameters[0] in service.repository.models:
+            if service.state == "ready" and parameters and parameters[0] in service.repository.models:
                 model_name = parameters[0]
             return make_call(service, head, *parameters)
         except Exception as error:
@@ -159,13 +159,25 @@ class Gateway:
             if record:
                 self._report_other(record, "undecodable")
             raise RequestError("undecodable", "the request's URL is malformed, or longer than 64 KiB") from None
-        return Head(method, unquote((parts.path or b"/").decode(errors="replace")), parts.query or b"", headers)
+        return Head(method, _decoded(parts.path), parts.query or b"", headers)
 
     def _match(self, path: str) -> tuple[CallMaker, tuple[str, ...]] | None:
         for pattern, make_call in self._patterns:
             if found := pattern.fullmatch(path):
                 return make_call, found.groups()
         return None
+
+
+def path_of(url: bytes) -> str:
+    """The path by which a request is routed. A malformed URL has none."""
+    try:
+        return _decoded(httptools.parse_url(url).path)
+    except httptools.HttpParserInvalidURLError:
+        return ""
+
+
+def _decoded(path: bytes | None) -> str:
+    return unquote((path or b"/").decode(errors="replace"))
 
 
 def _record(method: bytes, url: bytes, headers: dict[bytes, bytes], request_id: bytes, peer: Peer) -> Record:

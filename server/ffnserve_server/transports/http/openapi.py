@@ -12,8 +12,9 @@ from ffnserve_ir.gradients import is_differentiable
 from ...core.service import Service
 from ...protocols.codecs import MEDIA_TYPES
 from ...protocols.open_inference_envelope import Input, Output
+from ...protocols.openai.bodies import EmbeddingsRequest
 from ...protocols.options import CommonOptions
-from ...protocols.status import STATUSES
+from ...protocols.status import OPENAI_PATH, STATUSES
 from .gateway import InferenceRoute
 
 Schema = dict[str, Any]
@@ -59,14 +60,40 @@ ERRORS: Schema = {
     }
     for status in STATUSES.values()
 }
+_OPENAI_ERROR: Schema = {
+    "type": "object",
+    "properties": {"error": {"type": "object", "required": ["message", "type", "param", "code"]}},
+}
+OPENAI_OPERATION: Schema = {
+    "summary": "Embed texts by OpenAI's API, and pass their vectors through a model",
+    "parameters": [],
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": {"schema": EmbeddingsRequest.model_json_schema()}},
+    },
+    "responses": {
+        "200": {
+            "description": "A vector for each text",
+            "content": {"application/json": {"schema": {"type": "object"}}},
+        },
+        **{
+            status: entry | {"content": {"application/json": {"schema": _OPENAI_ERROR}}}
+            for status, entry in ERRORS.items()
+        },
+    },
+}
 
 
-def v1_example(rows: list[list[int]]) -> Schema:
+def v1_example(_model: str, rows: list[list[int]]) -> Schema:
     return {"embeddings": rows}
 
 
-def v2_example(rows: list[list[int]]) -> Schema:
+def v2_example(_model: str, rows: list[list[int]]) -> Schema:
     return {"inputs": [{"name": "embeddings", "datatype": "FP32", "shape": [len(rows), len(rows[0])], "data": rows}]}
+
+
+def openai_example(model: str, _rows: list[list[int]]) -> Schema:
+    return {"model": model, "input": ["A text to embed"]}
 
 
 def operation(summary: str, options: type[CommonOptions] | None, body: Schema, reply: Schema) -> Schema:
@@ -103,7 +130,9 @@ def document(app: FastAPI, routes: Sequence[InferenceRoute], service: Service) -
             ]
             if body and path in examples:
                 content = entry["requestBody"]["content"]
-                shown = {"application/json": content["application/json"] | {"example": examples[path](body)}}
+                shown = {
+                    "application/json": content["application/json"] | {"example": examples[path](values["model"], body)}
+                }
                 entry["requestBody"] = {"required": True, "content": shown | content | shown}  # JSON comes first.
     if service.settings.api_key:
         spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
@@ -123,6 +152,7 @@ def _example(service: Service, path: str) -> tuple[Schema, list[list[int]]]:
         and ("neurons" not in path or layer.spec.d_hidden)
         and ("gradient" not in path or is_differentiable(layer.spec.graph))
         and ("spatial" not in path or model.manifest.kind == "sequence")
+        and (path != OPENAI_PATH or model.manifest.kind == "position_wise")
     ]
     if not choices:
         return {}, []
