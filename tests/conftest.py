@@ -16,8 +16,9 @@ from ffnserve_ir.folder.manifest import MANIFEST
 from ffnserve_models.readers.sources.files import Files
 from ffnserve_server.core.settings import Settings
 from tests.blocks import small_blocks
+from tests.classifiers import LONGEST, WIDTH, Convolving, FromScratch, OnOurGmlp
 from tests.quick import shorten_polls
-from tests.support import Hold, hosted, rows, until
+from tests.support import Hold, hosted, randomised, rows, until
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -78,6 +79,17 @@ def _locked(folder):
 @pytest.fixture(scope="session")
 def repository(lowered):
     return lowered("fp32")
+
+
+@pytest.fixture(scope="session")
+def classifiers(run_folder):
+    """A repository of models that pool, and their modules by name. It is exported once in a run."""
+    modules = {"topic": randomised(OnOurGmlp()), "scratch": randomised(FromScratch()), "conv": randomised(Convolving())}
+    with _locked(run_folder / "classifiers") as folder:
+        for name, module in modules.items():
+            if not (folder / name / MANIFEST).exists():
+                export(module, folder / name, d_in=WIDTH, max_len=LONGEST)
+    return folder, modules
 
 
 @pytest.fixture(scope="session")

@@ -78,6 +78,14 @@ def result_type(kind: Any, width: int, dtype: np.dtype[Any]) -> Any:
     return pa.large_list(inner) if pa.types.is_large_list(kind) else pa.list_(inner)
 
 
+def without_tokens(kind: Any) -> Any:
+    """The type of a column of sequences -> that of their rows"""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return pa.fixed_shape_tensor(kind.value_type, kind.shape[-1:])
+    inner = storage_type(kind).value_type
+    return inner if holds_vectors(inner) else kind
+
+
 def plain_type(cell: Array) -> Any:
     """Lists, as deep as this cell is. Arrow has no bfloat16."""
     kind = pa.float32() if cell.dtype == BFLOAT16 else pa.from_numpy_dtype(cell.dtype.newbyteorder("="))

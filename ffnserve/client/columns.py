@@ -15,8 +15,8 @@ from .packing import Array, Packed, pack, pack_sequences
 
 class _Column(NamedTuple):
     cells: Array | list[Any]
-    # It takes each row's result, and the width and type that those have or would have.
-    rebuild: Callable[[Any, int, np.dtype[Any]], Any]
+    # It takes each row's result, the width and type that those have or would have, and whether they are pooled.
+    rebuild: Callable[[Any, int, np.dtype[Any], bool], Any]
 
 
 def pack_any(x: Any, lengths: Any = None) -> Packed:
@@ -30,7 +30,7 @@ def pack_any(x: Any, lengths: Any = None) -> Packed:
         whole = pack(cells)
 
         def restore_whole(rows: Array, pooled: bool = False) -> Any:
-            return rebuild(whole.restore(rows, pooled and cells.ndim > 2), rows.shape[1], rows.dtype)
+            return rebuild(whole.restore(rows, pooled and cells.ndim > 2), rows.shape[1], rows.dtype, pooled)
 
         return Packed(whole.rows, [1] * len(cells) if cells.ndim == 2 else whole.lengths, restore_whole)
     present = [index for index, cell in enumerate(cells) if cell is not None]
@@ -40,7 +40,7 @@ def pack_any(x: Any, lengths: Any = None) -> Packed:
         results = [None] * len(cells)
         for index, result in zip(present, packed.restore(rows, pooled), strict=False):
             results[index] = result
-        return rebuild(results, rows.shape[1], rows.dtype)
+        return rebuild(results, rows.shape[1], rows.dtype, pooled)
 
     return Packed(packed.rows, packed.lengths if present else [], restore)
 
@@ -58,14 +58,14 @@ def _as_column(x: Any) -> _Column | None:
 
 
 def _of_arrow(arrow: Any, x: Any) -> _Column | None:
-    from .arrow_vectors import cells_of, column_of, holds_vectors, result_type
+    from .arrow_vectors import cells_of, column_of, holds_vectors, result_type, without_tokens
 
     if not holds_vectors(x.type):
         return None
     is_chunked = isinstance(x, arrow.ChunkedArray)
 
-    def rebuild(results: Any, width: int, dtype: np.dtype[Any]) -> Any:
-        column = column_of(results, result_type(x.type, width, dtype))
+    def rebuild(results: Any, width: int, dtype: np.dtype[Any], pooled: bool) -> Any:
+        column = column_of(results, result_type(without_tokens(x.type) if pooled else x.type, width, dtype))
         return arrow.chunked_array([column]) if is_chunked else column
 
     return _Column(cells_of(x.combine_chunks() if is_chunked else x), rebuild)
@@ -100,8 +100,9 @@ def _of_polars(polars: Any, x: Any) -> _Column:
             return polars.List(inner)
         return polars.Array(inner, kind.size if kind.inner.is_nested() else width)
 
-    def rebuild(results: Any, width: int, dtype: np.dtype[Any]) -> Any:
-        return polars.Series(x.name, results).cast(result_type(x.dtype, width, dtype.kind == "i"))
+    def rebuild(results: Any, width: int, dtype: np.dtype[Any], pooled: bool) -> Any:
+        kind = x.dtype.inner if pooled and x.dtype.inner.is_nested() else x.dtype
+        return polars.Series(x.name, results).cast(result_type(kind, width, dtype.kind == "i"))
 
     even = x
     if isinstance(x.dtype, polars.List) and len(sizes := x.list.len().unique()) == 1 and sizes[0]:

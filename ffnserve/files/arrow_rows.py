@@ -14,6 +14,7 @@ from ..client.arrow_vectors import (
     lists_of,
     plain_type,
     result_type,
+    without_tokens,
 )
 from ..client.packing import FLOAT32, Array
 from .cells import SPARK_VECTOR, CellError, as_array, from_base64
@@ -153,7 +154,9 @@ def _result_columns(field: Any, place: Place, results: Cells) -> list[tuple[Any,
         fields = [child.with_type(children[child.name].type) for child in field.type]
         array = pa.StructArray.from_arrays(list(children.values()), fields=fields)
     elif holds_vectors(field.type):
-        array = column_of(results, result_type(field.type, first.shape[-1], FLOAT32))
+        kind = without_tokens(field.type) if place.pooled else field.type
+        array = column_of(results, result_type(kind, first.shape[-1], FLOAT32))
+        field = field.remove_metadata() if place.pooled else field  # It may describe an array of two axes.
     elif isinstance(results, list) and len({result.ndim for result in results}) > 1:
         raise ValueError(
             f"column {str(place)!r} has both vectors and sequences, and Parquet cannot hold those together"

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 from tqdm import tqdm
 
 from ..client.client import Client, as_seen_by
@@ -98,15 +97,12 @@ def _run(client: Client, info: Info, job: Job, out_format: Format) -> None:
     in_format, parts = list_parts(job.input)
     source = _READERS[in_format](parts, Hints(d_in, mixes_tokens, job.column, job.header))
     place = find_place(source.examples, job.column, d_in, source.has_names)
-    place = with_result_names(place, job.out_column, d_out, source.has_names)
+    place = replace(with_result_names(place, job.out_column, d_out, source.has_names), pooled=bool(info.get("pooled")))
 
     def compute(checked: Checked) -> Array:
-        transform = partial(
-            client.transform, info["name"], layer=job.layer, part=job.part, fingerprint=info["fingerprint"]
+        results: Array = client.transform(
+            info["name"], checked.rows, job.layer, job.part, lengths=checked.lengths, fingerprint=info["fingerprint"]
         )
-        if mixes_tokens and len(checked.rows):
-            return np.concatenate(transform(np.split(checked.rows, np.cumsum(checked.lengths)[:-1])))
-        results: Array = transform(checked.rows)
         return results
 
     prepare_folder(job.out)
@@ -119,7 +115,9 @@ def _run(client: Client, info: Info, job: Job, out_format: Format) -> None:
         ):
             for chunk in source.chunks(place, out_format.is_table):
                 checked = checked_cells(chunk, place, info)
-                writer.write(chunk, checked.restore(journal.results(checked.rows, d_out, partial(compute, checked))))
+                shape = len(checked.lengths if place.pooled else checked.rows), d_out
+                results = journal.results(checked.rows, shape, partial(compute, checked))
+                writer.write(chunk, results if place.pooled else checked.restore(results))
                 progress.update(len(chunk))
 
 

@@ -35,13 +35,10 @@ class Journal:
         self._file, self._is_replaying = file, is_replaying
         self.has_results = is_replaying
 
-    def results(self, rows: Array, width: int, compute: Callable[[], Array]) -> Array:
-        """[tokens, d_in] -> [tokens, width] in the same type, from the journal if it has them."""
+    def results(self, rows: Array, shape: tuple[int, int], compute: Callable[[], Array]) -> Array:
+        """[tokens, d_in] -> `shape` in the same type, from the journal if it has them."""
         checksum = _checksum(rows)
-        if (
-            self._is_replaying
-            and (kept := self._replay(checksum, np.empty((len(rows), width), rows.dtype))) is not None
-        ):
+        if self._is_replaying and (kept := self._replay(checksum, np.empty(shape, rows.dtype))) is not None:
             return kept
         results = np.ascontiguousarray(compute(), rows.dtype)
         self._file.write(_FRAME.pack(checksum, _checksum(results)))

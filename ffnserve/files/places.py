@@ -27,6 +27,7 @@ class Place:
     result_names: tuple[str, ...] = ()  # This is one column of vectors or, with `spread`, a column for each number.
     spread: bool = False
     keeps_original: bool = False
+    pooled: bool = False  # A sequence's result is then one vector.
 
     def __str__(self) -> str:
         return ".".join(self.path) if self.path else f"{self.dimensions[0]}..{self.dimensions[-1]}"

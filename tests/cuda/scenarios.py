@@ -63,7 +63,7 @@ def calls_of(layer, tokens):
             extras |= {"places": np.arange(2), "changes": np.ones((2, 2), "float32")}
         if variant.gives in ("neurons", "attributions"):
             extras["chosen"] = np.full((tokens, 4), -1)
-        shape = (tokens, 4, 2) if "chosen" in extras else (*axes, program.d_out)
+        shape = (tokens, 4, 2) if "chosen" in extras else (*((tokens, 1) if program.is_pooled else axes), program.d_out)
         yield program, np.ones((*axes, program.d_in), "float32"), extras, shape
 
 

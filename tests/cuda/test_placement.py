@@ -58,6 +58,10 @@ def test_every_activation_in_every_precision_is_placed_on_cuda(play, tmp_path, p
     assert f"placed {len(folders)}" in play(run_every_part, *folders)
 
 
+def test_classifiers_are_placed_on_cuda(play, classifiers):
+    assert "placed 3" in play(run_every_part, *(classifiers[0] / name for name in classifiers[1]))
+
+
 def every_function(precision):
     """Each is given a product's result in every place, and then a number, a vector and a column in some."""
     builder, tensors = GraphBuilder(8), {"matrix.weight": rows(8, 8), "column.weight": rows(1, 8), "vector": rows(8)}

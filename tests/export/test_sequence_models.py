@@ -13,7 +13,7 @@ from ffnserve import LocalClient
 from ffnserve_export import export
 from ffnserve_export.sources import open_source
 from ffnserve_models import GMLP
-from tests.classifiers import LONGEST, WIDTH, AlwaysPadded, ConvBlock, Convolving, FromScratch, OnOurGmlp, masked_mean
+from tests.classifiers import LONGEST, WIDTH, AlwaysPadded, ConvBlock, OnOurGmlp, masked_mean
 from tests.support import Function, computed, randomised, row_error, rows
 
 
@@ -35,11 +35,15 @@ def padded_inside(block, x):
     return block(x, lambda conv, v: conv(functional.pad(v, (0, 0, 0, LONGEST - tokens)))[:, :tokens])
 
 
+@pytest.mark.parametrize("name", ["topic", "scratch"])
+def test_a_classifier_runs_on_the_kernels_as_it_was_written(classifiers, name):
+    check(classifiers[0] / name, classifiers[1][name].alone, "kernels")
+
+
 @pytest.mark.parametrize(
-    "make",
-    [OnOurGmlp, lambda: OnOurGmlp(depth=1, attention_dim=4, causal=True, toeplitz=True), FromScratch, AlwaysPadded],
+    "make", [lambda: OnOurGmlp(depth=1, attention_dim=4, causal=True, toeplitz=True), AlwaysPadded]
 )
-def test_a_classifier_runs_on_the_kernels_as_it_was_written(make, tmp_path):
+def test_so_does_one_with_attention_or_one_that_is_always_padded(make, tmp_path):
     module = randomised(make())
     check(export(module, tmp_path / "m", d_in=WIDTH, max_len=LONGEST), module.alone, "kernels")
 
@@ -50,9 +54,8 @@ def test_a_row_for_each_token_with_no_mask(tmp_path):
     check(folder, lambda x: module(x[None])[0], "kernels", pooled=False)
 
 
-def test_a_module_that_padding_would_reach_is_batched_by_equal_lengths(tmp_path):
-    module = randomised(Convolving())
-    check(export(module, tmp_path / "m", d_in=WIDTH, max_len=LONGEST), module.alone, "onnxruntime", shortest=3)
+def test_a_module_that_padding_would_reach_is_served_from_its_shortest_length(classifiers):
+    check(classifiers[0] / "conv", classifiers[1]["conv"].alone, "onnxruntime", shortest=3)
 
 
 class Leaky(OnOurGmlp):

@@ -60,9 +60,10 @@ def copy_with_markup(model, odd):
 
 
 @pytest.fixture(scope="module")
-def models(repository, tmp_path_factory):
+def models(repository, classifiers, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     shutil.copytree(repository / "amlp", folder / "gmlp")
+    shutil.copytree(classifiers[0] / "topic", folder / "topic")
     directions = ["michael", "jordan", "phelps", "basketball"]
     export_module(facts().eval(), folder / "facts", "a test", directions=directions)
     copy_with_markup(folder / "facts", folder / MARKUP)
@@ -269,6 +270,14 @@ def test_each_sequence_of_a_batch_runs_alone(page, site, form):
     alone = site.transform("gmlp", batch[1], layer=0)
     expect_output(page, [f"{value:.3g}" for value in alone.flat])
     np.testing.assert_allclose(sent_rows(page), batch[1])
+
+
+def test_a_pooled_model_shows_one_row(page, site):
+    x = rows(4, 6).round(2)
+    page.select_option("#model", "topic")
+    expect(page.locator("#output")).to_contain_text("One row for the whole sequence")
+    run_text(page, json.dumps(x.tolist()))
+    expect_output(page, [f"{value:.3g}" for value in site.transform("topic", x)])
 
 
 @pytest.mark.parametrize(("form", "tokens"), [("paste", 20_000), ("npy", 250_000)])

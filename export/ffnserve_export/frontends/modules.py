@@ -135,9 +135,10 @@ def _declared(module: Declared, options: Options, given: Given) -> ConvertedLaye
         raise ExportError(f"it was saved for {shortest} to {longest} tokens, and not for {length}")
     if not length and len(shape) == 3:
         shortest, length = (shape[1], shape[1]) if shape[1] else (shortest, longest)
-    attempts = [] if given.seq_len or given.max_len or module.mask else [(plain, width, max(len(shape), 2)), *as_rows]
+    as_declared = [(plain, width, max(len(shape), 2))] if len(shape) <= 3 else []
+    attempts = [] if given.seq_len or given.max_len or module.mask else [*as_declared, *as_rows]
     problem = UnfitError("it takes a mask")
-    for each, d_in, axes in attempts[len(shape) > 3 :]:
+    for each, d_in, axes in attempts:
         try:
             return convert_foreign(each, with_axes(each, d_in, axes), options)
         except UnfitError as error:

@@ -28,9 +28,8 @@ def keep_one_output(graph: onnx.GraphProto, key: Output) -> None:
             # It also puts all of a regressor's targets in one column.
             name = last.input[0] if numpy_helper.to_array(shape).tolist() == [-1, 1] else name
         outputs[each.name] = name, element
-    name, element = choose_output(outputs, [each for each in outputs if outputs[each][1] in _FLOATS], key)
-    settings = {} if element == TensorProto.FLOAT else {"to": TensorProto.FLOAT}
-    graph.node.append(helper.make_node("Cast" if settings else "Identity", [name], ["ffnserve/y"], **settings))  # type: ignore[arg-type]
+    name, _ = choose_output(outputs, [each for each in outputs if outputs[each][1] in _FLOATS], key)
+    graph.node.append(helper.make_node("Cast", [name], ["ffnserve/y"], to=TensorProto.FLOAT))
     graph.ClearField("output")
     graph.output.append(helper.make_tensor_value_info("ffnserve/y", TensorProto.FLOAT, None))
 

@@ -93,7 +93,8 @@ def with_stable_ops(model: onnx.ModelProto, for_cpu: bool) -> onnx.ModelProto:
     result.CopyFrom(model)
     graph = result.graph
     graph.ClearField("node")
-    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
+    typed = onnx.shape_inference.infer_shapes(model).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in (*typed.input, *typed.value_info, *typed.output)}
 
     def emit(operator: str, *inputs: str | float, **attributes: Any) -> str:
         names = [

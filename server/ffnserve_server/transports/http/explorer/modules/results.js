@@ -70,7 +70,8 @@ export function drawResult() {
   say("input-label", result.label);
   fill("input", ...heatMap(result.input, layout));
   drawMiddle(result);
-  fill("output", ...heatMap(result.output, layout));
+  if (result.isPooled) fill("output", note("One row for the whole sequence."), ...heatMap(result.output, {}));
+  else fill("output", ...heatMap(result.output, layout));
 
   byId("neuron").hidden = !result.neuron;
   if (result.neuron) drawNeuron(result);

@@ -40,10 +40,11 @@ async function compute(call, signal) {
     state.neuron === null ? null : ask(`${base}/neurons/${state.neuron}`, signal),
     call.mixesTokens ? ask(`${base}/spatial`, signal).catch(unlessNotGmlp) : null,
   ]);
-  const before = call.shownOf(plain.embeddings);
+  const isPooled = !Array.isArray(plain.embeddings[0]);
+  const before = isPooled ? [plain.embeddings] : call.shownOf(plain.embeddings);
   const output = edited ? call.shownOf(edited.embeddings) : before;
   const difference = edited && output.map((row, token) => row.map((value, channel) => value - before[token][channel]));
-  return { ...call, output, difference, firing, neuron, spatial };
+  return { ...call, output, isPooled, difference, firing, neuron, spatial };
 }
 
 // Only a gMLP has spatial weights, though a module of the user's own may mix tokens too.
