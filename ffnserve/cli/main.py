@@ -11,7 +11,7 @@ from ..redaction import redact_logs, redacted
 from ..terminal import show_warnings_plainly
 from .parser import Parser
 
-_NAMES = ("serve", "export", "promote", "transform", "capture", "explore", "cluster")
+_NAMES = ("serve", "export", "inspect", "bench", "cache", "promote", "transform", "capture", "explore", "cluster")
 _COMMANDS = {name: import_module(f".{name}", __package__) for name in _NAMES}
 
 

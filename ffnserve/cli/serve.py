@@ -1,6 +1,7 @@
 """Serve models over HTTP, gRPC and a same-host socket."""
 
 import os
+from contextlib import closing
 
 from ..extras import require
 from .parser import Parser
@@ -17,11 +18,12 @@ def run(parser: Parser, arguments: list[str]) -> None:
     from ffnserve_server.core.settings import Settings
     from ffnserve_server.runtime.serve import serve
 
-    from ..sources import resolve
+    from ..sources import SharedResolver
 
     settings = parser.validated(Settings, given)
     if settings.grpc_port is not None:
         require("--grpc-port", "grpc")
     if settings.otlp_endpoint:
         require("--otlp-endpoint", "otlp")
-    serve(settings, resolve)
+    with closing(SharedResolver()) as resolve:
+        serve(settings, resolve)

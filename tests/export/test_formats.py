@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ffnserve import Client, LocalClient, sources
+from ffnserve.cache import entries
 from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_ir.folder.manifest import FORMAT_VERSION, MANIFEST, read_manifest
@@ -93,9 +94,9 @@ def test_serve_exports_again_once_when_its_cached_export_is_of_an_older_format(t
 
 def test_serve_does_not_reuse_an_export_that_other_readers_made(tmp_path, monkeypatch):
     readers = shutil.copytree(ROOT / "models/ffnserve_models", tmp_path / "ffnserve_models")
-    before, find_spec = sources._cache("export", "a"), sources.find_spec
+    before, find_spec = sources._cache("export", "a"), entries.find_spec
     copied = SimpleNamespace(origin=readers / "__init__.py")
-    monkeypatch.setattr(sources, "find_spec", lambda name: copied if name == readers.name else find_spec(name))
+    monkeypatch.setattr(entries, "find_spec", lambda name: copied if name == readers.name else find_spec(name))
     assert sources._cache("export", "a") == before
     (readers / "readers/families/table.py").write_text("")
     assert sources._cache("export", "a") != before

@@ -190,7 +190,7 @@ def test_a_shared_matrix_goes_with_its_last_model_and_hides_no_damage(tmp_path):
 
 @pytest.mark.parametrize("harm", [None, "damaged", "opened"])
 def test_the_cache_has_the_bases_file_once_unless_it_has_changed(tmp_path, monkeypatch, harm):
-    monkeypatch.setattr(sources, "user_cache_path", lambda name: tmp_path / name)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     model = adapted(tmp_path, settings=ONE_LAYER)
     base = sources._export("checkpoint", str(tmp_path / "base"), "", "fp32")
     file = base / read_manifest(base).layers[0].weights[0]

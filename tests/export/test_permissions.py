@@ -32,7 +32,7 @@ def test_files_are_no_wider_than_the_umask_or_those_that_they_replace(tmp_path, 
 
 @pytest.mark.parametrize("is_there", [False, True])
 def test_the_cache_is_the_users_alone(tmp_path, monkeypatch, umask, is_there):
-    monkeypatch.setattr(sources, "user_cache_path", lambda name: tmp_path / name)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     if is_there:
         (tmp_path / "ffnserve").mkdir(0o755)
     sources._export("checkpoint", str(Path(__file__).with_name("sparse_coders") / "standard"), "", "fp32")

@@ -1,0 +1,56 @@
+"""The memory that a layer's weights take on each backend, from the shapes and types of its tensors."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from ffnserve_ir.folder.manifest import Layer
+from ffnserve_ir.folder.tensor_file import map_tensors
+from ffnserve_ir.matrix import Array, StoredMatrix
+from ffnserve_ir.operations import Linear, Opaque
+from ffnserve_ir.tensors import ExpertTensors, Tensors
+from ffnserve_ir.weight_formats import FORMATS, Precision
+
+Backend = Literal["kernels", "onnxruntime", "cuda"]
+
+
+def matrix_bytes(matrix: StoredMatrix, precision: Precision, backend: Backend) -> int:
+    """The kernels keep every format as it is stored. A session keeps only integers so, and widens the rest."""
+    if backend == "kernels" or matrix.format.is_integer:
+        return sum(tensor.nbytes for tensor in matrix.tensors("").values())
+    return len(matrix) * matrix.inputs * (2 if backend == "cuda" and FORMATS[precision].is_half else 4)
+
+
+def is_opaque(layer: Layer) -> bool:
+    """Such a layer runs on onnxruntime, even in a model whose other layers run on the kernels."""
+    return any(isinstance(node.op, Opaque) for node in layer.graph.nodes)
+
+
+def layer_bytes(folder: Path, layer: Layer, backend: Backend) -> int:
+    """Raises ValueError if its tensors do not fit its graph."""
+    own = {key: tensor for name in layer.weights for key, tensor in map_tensors(folder / name).items()}
+    if is_opaque(layer):
+        return sum(4 * each.size if each.itemsize == 2 and backend != "cuda" else each.nbytes for each in own.values())
+    total = _tensors_bytes(layer, Tensors(own), backend)
+    if layer.experts:  # They all take the same room once they are loaded.
+        expert = ExpertTensors(map_tensors(folder / layer.experts[0]), storage=layer.storage)
+        total += len(layer.experts) * _tensors_bytes(layer, expert, backend)
+    return total
+
+
+def _tensors_bytes(layer: Layer, tensors: Tensors, backend: Backend) -> int:
+    matrices = {
+        op.weight: matrix_bytes(
+            tensors.matrix(op.weight, op.outputs, layer.graph.types[inputs[0]].width), op.precision, backend
+        )
+        for _, op, inputs in layer.graph.nodes
+        if isinstance(op, Linear) and (len(inputs) == 2) == isinstance(tensors, ExpertTensors)
+    }
+    return sum(matrices.values()) + 4 * _other_values(tensors.own, matrices)
+
+
+def _other_values(tensors: Mapping[str, Array], matrices: Mapping[str, int]) -> int:
+    """Biases, gains and spatial weights, which are held in float32."""
+    return sum(
+        each.size for key, each in tensors.items() if key.endswith(".bias") or key.rpartition(".")[0] not in matrices
+    )
