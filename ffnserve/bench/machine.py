@@ -14,10 +14,12 @@ from ..terminal import size_text
 _PACKAGES = ("ffnserve", "numpy", "llvmlite", "onnxruntime", "onnxruntime-gpu", "cuda-bindings", "torch")
 
 
-def describe_machine(device: str) -> dict[str, str]:
+def describe_machine(device: str, load: float) -> dict[str, str]:
     """It has no name of a host or a user, so it can be sent as it is."""
     memory = size_text(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     cpu = _search("/proc/cpuinfo", r"model name\s*: (.+)") or platform.processor() or platform.machine()
+    is_busy = load > (os.cpu_count() or 1) / 2
+    advice = ", so the machine was busy, which can slow PyTorch's threads a hundredfold" if is_busy else ""
     versions = [f"Python {platform.python_version()}"]
     for name in _PACKAGES:
         with suppress(PackageNotFoundError):
@@ -25,6 +27,7 @@ def describe_machine(device: str) -> dict[str, str]:
     return {
         "cpu": f"{cpu}, with {available_threads()} cores available and {memory}",
         **({} if device == "cpu" else {"gpu": _describe_gpu(int(device.partition(":")[2]))}),
+        "load": f"{load:.2f} at the start{advice}",
         "system": platform.platform(),
         "versions": ", ".join(versions),
     }

@@ -1,5 +1,6 @@
 """Measures each model of a source, and sets the figures out."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -26,6 +27,7 @@ Report = dict[str, Any]
 
 def bench(settings: Settings, tokens: Sequence[int], seconds: float) -> Report:
     """The models of a repository are loaded one at a time."""
+    load = os.getloadavg()[0]  # Our own work has yet to add to it.
     (source,), (folder,) = settings.sources, resolve(settings)
     workloads, left_out = [], []
     for path in model_folders(folder):
@@ -46,7 +48,7 @@ def bench(settings: Settings, tokens: Sequence[int], seconds: float) -> Report:
         for each in workloads:
             if "precision" in settings.model_fields_set and each.manifest.precision != settings.precision:
                 raise LoadError(
-                    f"--precision is {settings.precision}, but {each.folder} was exported in {each.manifest.precision}; "
+                    f"--precision is {settings.precision}, but {each.folder} is in {each.manifest.precision}; "
                     "leave the flag out, or give the checkpoint"
                 )
     threads = settings.threads or available_threads()
@@ -55,7 +57,7 @@ def bench(settings: Settings, tokens: Sequence[int], seconds: float) -> Report:
     is_checkpoint = given != folder and given.suffix.lower() not in (".onnx", ".pt2", ".gguf")
     for workload, report in zip(workloads, reports, strict=True):
         report["pytorch"] = _add_pytorch(workload, report, source if is_checkpoint else None)
-    return {"machine": describe_machine(reports[0]["device"]), "models": reports}
+    return {"machine": describe_machine(reports[0]["device"], load), "models": reports}
 
 
 def report_lines(report: Report) -> list[str]:

@@ -1,4 +1,4 @@
-"""A stored layer as eager PyTorch, with one of its operators for each node. It stands in for a source that is not here."""
+"""A stored layer as eager PyTorch, node by node. It stands in for a source that is not here."""
 
 from collections.abc import Callable
 from functools import partial

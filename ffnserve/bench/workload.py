@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import count
+from math import prod
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from ffnserve_server.engine import Array, row_errors
 # From a layer's name, or None for the whole of a sequence model, and an input, it gives the output.
 Runner = Callable[[str | None, Array], Array]
 Shape = tuple[int, ...]  # [tokens], or [sequences, length]
-_INPUTS = 7  # Different rows choose different experts.
+_INPUTS, _MANY_TOKENS = 7, 1024  # Small calls vary their rows, so that they choose different experts.
 _LEAST_CALLS = 5
 
 
@@ -54,13 +55,12 @@ class Workload(NamedTuple):
     def measure(self, run: Runner, shape: Shape) -> Figures:
         error = max(self._checked_error(run, layer, shape[0]) for layer in self.layers)
         random, turns = np.random.default_rng(0), self.layers[:1] if self.is_whole else self.layers
-        inputs = {
-            width: random.standard_normal((_INPUTS, *shape, width), np.float32) for width in {x.d_in for x in turns}
-        }
+        kinds = _INPUTS if prod(shape) <= _MANY_TOKENS else 1
+        inputs = {d: random.standard_normal((kinds, *shape, d), np.float32) for d in {each.d_in for each in turns}}
 
         def timed(number: int) -> float:
             rounds, place = divmod(number, len(turns))
-            name, x = None if self.is_whole else turns[place].name, inputs[turns[place].d_in][rounds % _INPUTS]
+            name, x = None if self.is_whole else turns[place].name, inputs[turns[place].d_in][rounds % kinds]
             start = perf_counter()
             run(name, x)
             return perf_counter() - start
@@ -72,7 +72,7 @@ class Workload(NamedTuple):
             if number >= _LEAST_CALLS and number % len(turns) == 0 and perf_counter() > end:
                 break
         median, p95 = map(float, np.percentile(times, [50, 95]) * 1e3)
-        return Figures(len(times), median, p95, float(np.prod(shape) / np.mean(times)), error)
+        return Figures(len(times), median, p95, float(prod(shape) / np.mean(times)), error)
 
     def _checked_error(self, run: Runner, layer: Layer, size: int) -> float:
         """Fills batches of `size` rows or sequences with the stored input, whose answers the source itself gave."""

@@ -1,12 +1,11 @@
 """The memory that a layer's weights take on each backend, from the shapes and types of its tensors."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
 from ffnserve_ir.folder.manifest import Layer
 from ffnserve_ir.folder.tensor_file import map_tensors
-from ffnserve_ir.matrix import Array, StoredMatrix
+from ffnserve_ir.matrix import StoredMatrix
 from ffnserve_ir.operations import Linear, Opaque
 from ffnserve_ir.tensors import ExpertTensors, Tensors
 from ffnserve_ir.weight_formats import FORMATS, Precision
@@ -39,18 +38,10 @@ def layer_bytes(folder: Path, layer: Layer, backend: Backend) -> int:
 
 
 def _tensors_bytes(layer: Layer, tensors: Tensors, backend: Backend) -> int:
-    matrices = {
-        op.weight: matrix_bytes(
-            tensors.matrix(op.weight, op.outputs, layer.graph.types[inputs[0]].width), op.precision, backend
-        )
-        for _, op, inputs in layer.graph.nodes
-        if isinstance(op, Linear) and (len(inputs) == 2) == isinstance(tensors, ExpertTensors)
-    }
-    return sum(matrices.values()) + 4 * _other_values(tensors.own, matrices)
-
-
-def _other_values(tensors: Mapping[str, Array], matrices: Mapping[str, int]) -> int:
-    """Biases, gains and spatial weights, which are held in float32."""
-    return sum(
-        each.size for key, each in tensors.items() if key.endswith(".bias") or key.rpartition(".")[0] not in matrices
-    )
+    sizes = {key: 4 * each.size for key, each in tensors.own.items()}  # Vectors and spatial weights are widened.
+    for _, op, inputs in layer.graph.nodes:
+        if isinstance(op, Linear) and (len(inputs) == 2) == isinstance(tensors, ExpertTensors):
+            matrix = tensors.matrix(op.weight, op.outputs, layer.graph.types[inputs[0]].width)
+            sizes |= dict.fromkeys(matrix.tensors(op.weight), 0)
+            sizes[op.weight] = matrix_bytes(matrix, op.precision, backend)
+    return sum(sizes.values())

@@ -33,8 +33,8 @@ def inspect_folder(folder: Path) -> list[Report]:
         raise LoadError(f"{problem}; give a folder that `ffnserve export` wrote, or a repository of them")
     problems = {entry.path: entry.problem for entry in scan(folder)}
     if folder not in problems:  # A server passes over a folder that has lost its manifest, but that is damage too.
-        orphans = filter(_has_model_files, [folder, *folder.glob("[!.]*/")])
-        problems = dict.fromkeys(orphans, f"{MANIFEST} is missing") | problems
+        copies = filter(_has_model_files, [folder, *folder.glob("[!.]*/")])
+        problems = dict.fromkeys(copies) | problems
     if not problems:
         raise LoadError(
             f"{folder} has no {MANIFEST}, and nor has any folder in it; if it is a checkpoint, "
@@ -123,5 +123,4 @@ def _groups(manifest: Manifest) -> list[Report]:
 
 
 def _has_model_files(folder: Path) -> bool:
-    names = [path.name for path in folder.glob("*")]
-    return MANIFEST not in names and any(re.match(FILE_PATTERN, name) for name in names)
+    return any(re.match(FILE_PATTERN, path.name) for path in folder.glob("*"))
