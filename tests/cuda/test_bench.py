@@ -1,14 +1,27 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
-from tests.support import command
+from tests.support import ROOT
 
 pytestmark = pytest.mark.stand_in
 
 
 def test_bench_checks_the_answers_on_the_gpu_and_names_it(environment, linear):
-    done = command("bench", linear[0] / "wide", "--device", "cuda", "--seconds", 0.001, "--json", env=environment)
+    command = [
+        sys.executable,
+        "-m",
+        "ffnserve",
+        "bench",
+        linear[0] / "wide",
+        "--device=cuda",
+        "--seconds=.001",
+        "--json",
+    ]
+    done = subprocess.run(command, env=os.environ | environment, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert "of compute capability" in report["machine"]["gpu"]
