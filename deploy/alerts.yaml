@@ -45,7 +45,7 @@ groups:
       # A caller's own mistakes do not count.
       - alert: FfnserveFailing
         expr: >
-          sum by (instance, model) (rate(ffnserve_requests_total{outcome=~"internal|deadline"}[5m]))
+          sum by (instance, model) (rate(ffnserve_requests_total{outcome=~"internal|deadline|upstream_failed"}[5m]))
           / sum by (instance, model) (rate(ffnserve_requests_total[5m])) > 0.01
         for: 5m
         labels: {severity: critical}

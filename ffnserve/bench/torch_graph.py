@@ -50,7 +50,7 @@ class TorchGraph:
     def __init__(self, folder: Path, layer: Layer, device: str, dtype: torch.dtype) -> None:
         self._graph, self._tensors, self._device, self._dtype = layer.graph, layer.tensors(folder), device, dtype
         self.weight_bytes = 0
-        self._steps = [(node.name, self._step(node), node.inputs) for node in layer.graph.nodes]
+        self._steps = [(node.name, self._step(node), node.inputs or (self._graph.input,)) for node in layer.graph.nodes]
         del self._tensors
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class TorchGraph:
         match node.op:
             case ops.Constant(value, name, size):
                 constant = self._tensor(self._tensors.vector(name, size) if name else value)
-                return lambda: constant
+                return lambda _: constant
             case ops.Elementwise(function) if function in _FUNCTIONS:
                 return _FUNCTIONS[function]
             case ops.Linear() if len(node.inputs) == 1:
@@ -100,6 +100,13 @@ class TorchGraph:
                 return partial(_spatial, self._tensor(self._tensors.own[f"{name}.weight"]), self._bias(name, length))
             case ops.Attention(scale, causal):
                 return partial(functional.scaled_dot_product_attention, scale=scale, is_causal=causal)
+            case ops.Positions(name):
+                table = self._tensor(self._tensors.own[name])
+                return lambda x: table[: x.shape[1]].expand(len(x), -1, -1)
+            case ops.Pool("first" | "last" as kind):
+                return lambda x: x[:, :1] if kind == "first" else x[:, -1:]
+            case ops.Pool(kind):
+                return partial(getattr(torch, "amax" if kind == "max" else kind), dim=1, keepdim=True)
         raise ValueError(f"its {type(node.op).__name__.lower()} operation has no form in PyTorch")
 
     def _linear(self, tensors: Tensors, op: ops.Linear, inputs: int) -> Step:

@@ -20,7 +20,7 @@ from .memory import Backend, is_opaque, layer_bytes
 
 Report = dict[str, Any]
 _FIELDS = {
-    *("source", "kind", "pooled", "precision", "format_version", "fingerprint"),
+    *("source", "kind", "precision", "format_version", "fingerprint"),
     *("min_length", "max_length", "source_layers", "measured_error"),
 }
 _BACKENDS: dict[Backend, str] = {"kernels": "the CPU kernels", "onnxruntime": "onnxruntime", "cuda": "CUDA"}
@@ -88,13 +88,17 @@ def _inspect(folder: Path) -> Report:
     except ValueError as error:
         damage.append(f"{MANIFEST} does not fit the weights: {error}")
     paths = [folder / name for name in (MANIFEST, *files)]
-    return manifest.model_dump(mode="json", include=_FIELDS) | {
-        "layers": describe_layers([layer.name for layer in manifest.layers]),
-        "disk_bytes": sum(path.stat().st_size for path in paths if os.path.isfile(path)),  # noqa: PTH113
-        "memory_bytes": memory,
-        "groups": _groups(manifest),
-        "damage": damage,
-    }
+    return (
+        manifest.model_dump(mode="json", include=_FIELDS)
+        | {"pooled": manifest.pooled}
+        | {
+            "layers": describe_layers([layer.name for layer in manifest.layers]),
+            "disk_bytes": sum(path.stat().st_size for path in paths if os.path.isfile(path)),  # noqa: PTH113
+            "memory_bytes": memory,
+            "groups": _groups(manifest),
+            "damage": damage,
+        }
+    )
 
 
 def _damage_to(folder: Path, name: str) -> str | None:

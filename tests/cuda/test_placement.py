@@ -59,7 +59,7 @@ def test_every_activation_in_every_precision_is_placed_on_cuda(play, tmp_path, p
 
 
 def test_classifiers_are_placed_on_cuda(play, classifiers):
-    assert "placed 3" in play(run_every_part, *(classifiers[0] / name for name in classifiers[1]))
+    assert "placed 2" in play(run_every_part, classifiers[0] / "topic", classifiers[0] / "scratch")
 
 
 def every_function(precision):

@@ -139,7 +139,7 @@ def test_a_config_of_an_unexpected_form_gives_one_line(tmp_path, checkpoint, cha
         (nn.Linear(8, 8), {"d_in": 9}, "Check d_in"),
         (FeedForward(8, 8), {"d_in": 9}, "takes 8"),
         (FeedForward(8, 8), {"precision": "fp8"}, "choose from fp32"),
-        (Function(lambda inner, x: (inner(x), x)), {"d_in": 8}, "returns tuple"),
+        (Function(lambda inner, x: (inner(x), x)), {"d_in": 8}, "its outputs are '0', '1'"),
         (Function(lambda inner, x: inner(x) + torch.rand(8)), {"d_in": 8}, "different answer each time"),
         (Function(lambda inner, x: inner(x) if x.sum() > -1e9 else x), {"d_in": 8}, "cannot export"),
         (Function(lambda inner, x: inner(x) + torch.compiler.is_exporting()), {"d_in": 8}, "differs from PyTorch"),

@@ -127,7 +127,7 @@ def test_torchscript_and_exported_programs_need_no_width(tmp_path, build, conver
     [
         (lambda inner, x: inner(x) - x.mean(0), (4, 8), "mixes positions"),
         (lambda inner, x: inner(x.view(4, 8)), (4, 8), "dynamic first axis"),
-        (lambda inner, x: (inner(x), x * 2), (4, 8), "one input and one output|one of each"),
+        (lambda inner, x: (inner(x), x * 2), (4, 8), "choose one with output= or --output"),
         (lambda inner, x: inner(x), (1, 2, 3, 8), "4 axes"),
     ],
 )

@@ -128,3 +128,9 @@ def test_a_mistake_gets_one_clear_line(repository, tmp_path, monkeypatch, argume
     done = command_in_process("bench", *arguments.format(block=repository / "block").split())
     assert done.returncode in (1, 2)
     assert phrase in done.stderr.splitlines()[-1]
+
+
+def test_a_pooled_model_is_timed_and_inspected(classifiers):
+    models = measured(classifiers[0], "--tokens", "5,30")
+    assert max(errors(models["topic"]) + errors(models["scratch"])) < 1e-5
+    assert "pooled" in command_in_process("inspect", classifiers[0] / "conv").stdout

@@ -24,12 +24,12 @@ def sent(monkeypatch):
 
     calls, transform = Sent(), Client.transform
 
-    def counted(client, model, x, **options):
+    def counted(client, model, x, *rest, **options):
         if len(calls) == calls.lost_at:
             calls.lost_at = None
             raise UnavailableError("lost")
         calls.append(len(x))
-        return transform(client, model, x, **options)
+        return transform(client, model, x, *rest, **options)
 
     monkeypatch.setattr(Client, "transform", counted)
     return calls

@@ -148,3 +148,19 @@ def test_each_function_keeps_its_relative_accuracy(engine, target, function):
 
 def test_every_function_has_a_form_in_float64():
     assert FUNCTIONS.keys() == ops.FUNCTIONS.keys()
+
+
+@pytest.mark.parametrize(("engine", "target"), BACKENDS)
+def test_pooling_reads_only_real_tokens(engine, target):
+    forms = {"sum": np.sum, "mean": np.mean, "max": np.max, "first": lambda x, _: x[0], "last": lambda x, _: x[-1]}
+    builder, tensors, lengths = GraphBuilder(21), {"table": rows(9, 21), "head.weight": rows(3, 105)}, [4, 9, 1]
+    placed = builder.apply("add", "x", builder.add(ops.Positions("table", 9, 21)))
+    pooled = [builder.apply("tanh", builder.add(ops.Pool(kind), placed)) for kind in forms]
+    graph = builder.finish(builder.add(ops.Linear("head", 3), builder.add(ops.Concat(), *pooled)))
+    x, mask = rows(3, 9, 21, seed=1), np.arange(9) < np.array(lengths)[:, None]
+    with rigged(TARGETS[target]):
+        y = run(compiled(graph, Tensors(tensors), 3, engine, True), np.where(mask[..., None], x, 1e6), mask=mask)
+    real = [(each + tensors["table"])[:length].astype("f8") for each, length in zip(x, lengths, strict=True)]
+    expected = np.tanh([np.concatenate([form(each, 0) for form in forms.values()]) for each in real])
+    assert y.shape == (3, 1, 3)
+    assert row_errors(y, expected @ tensors["head.weight"].T).max() < 1e-5

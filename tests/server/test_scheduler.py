@@ -14,6 +14,7 @@ class Job:
     taken: int = 0
     sequences_taken: int = 0
     wanted: bool = True
+    takes_padding: bool = True
 
 
 def filled(budget, jobs):

@@ -184,6 +184,10 @@ class Manifest(BaseModel):
         """Identifies the folder that this was read from. Exports of different layers share a fingerprint, not this."""
         return self._digest
 
+    @property
+    def pooled(self) -> bool:
+        return self.layers[-1].graph.is_pooled
+
     @cached_property
     def takes_padding(self) -> bool:
         """Whether sequences of different lengths may share a batch."""

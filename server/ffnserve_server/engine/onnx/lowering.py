@@ -194,8 +194,9 @@ class Lowering:
             chosen = op("Equal", places, cast(lengths, np.int64))
         chosen = op("Unsqueeze", chosen, [2])
         total = op("ReduceSum", op("Where", chosen, x, 0.0), [1], keepdims=0)
-        if kind == "max":  # ReduceMax may pass over a NaN, which the total keeps.
-            return op("Add", op("ReduceMax", op("Where", chosen, x, _UNSEEN), [1], keepdims=0), op("Mul", total, 0.0))
+        if kind == "max":  # CUDA's ReduceMax needs cuDNN. TopK may pass over a NaN, which the total keeps.
+            peaks = self._builder.node_with_outputs(2, "TopK", op("Where", chosen, x, _UNSEEN), [1], axis=1)[0]
+            return op("Add", op("Reshape", peaks, [-1, width]), op("Mul", total, 0.0))
         return op("Div", total, lengths) if kind == "mean" else total
 
     @cached_property
