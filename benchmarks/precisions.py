@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ffnserve import Client, load_offloaded
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_ir.weight_formats import FORMATS
+from ffnserve_ir.weight_formats import FORMATS, TOLERANCES
 from ffnserve_models.readers.sources.files import Files
 
 SOURCE, WINDOW = "HuggingFaceTB/SmolLM2-135M-Instruct", 512
@@ -69,7 +69,7 @@ for precision in options.precisions:
         size = sum(path.stat().st_size for path in Path(folder, "m").iterdir())
         with ffnserve(folder, "--device", "cpu") as server:
             figures = judged(load_offloaded(SOURCE, Client(server.url), "m", dtype=torch.float32))
-    lines.append([f"`{precision}`", f"{FORMATS[precision].tolerance:.0e}", f"{size / 1e6:.0f} MB", *figures])
+    lines.append([f"`{precision}`", f"{TOLERANCES[precision]:.0e}", f"{size / 1e6:.0f} MB", *figures])
 for symmetric, name in ((False, "with a zero for each group"), (True, "symmetric")):
     lines.append([f"4 bits by plain rounding, {name}", "", "", *judged(plainly_rounded(exact, symmetric))])
 print(table(["Precision", "Tolerance", "Size", "Error of a row", "Perplexity", "Divergence"], lines))

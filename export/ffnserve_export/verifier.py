@@ -8,7 +8,7 @@ import torch
 
 from ffnserve_ir.folder.manifest import Reference
 from ffnserve_ir.rewrites import Part, Variant
-from ffnserve_ir.weight_formats import FP32
+from ffnserve_ir.weight_formats import FP32, TOLERANCES
 from ffnserve_server.engine import Array, LoadedLayer, Program, row_errors
 
 from .errors import DifferenceError, ExportError
@@ -72,7 +72,7 @@ class Verifier:
 
     @property
     def _tolerance(self) -> float:
-        return max(self._precision.tolerance, _LUCK * self.fp32_error)
+        return max(TOLERANCES[self._precision.name], _LUCK * self.fp32_error)
 
     def _require(self, label: str, error: float) -> None:
         if error > self._tolerance:
@@ -143,7 +143,8 @@ class Verifier:
             )
             if errors.max() > self._tolerance:
                 # Where the input's last digits move PyTorch's own answer as far, the difference is rounding.
-                nudges = np.random.default_rng(0).standard_normal((_NUDGES, *x.shape)) * self._precision.tolerance / 10
+                size = TOLERANCES[self._precision.name] / 10
+                nudges = np.random.default_rng(0).standard_normal((_NUDGES, *x.shape)) * size
                 nudged = self._answers(self._judge.parts[part], list(x + nudges * (np.abs(x) + 1e-14)))
                 moved = np.max([np.linalg.norm((each - expected)[judged], axis=1) for each in nudged], axis=0)
                 errors[errors <= _NUDGES * moved / sizes] = 0

@@ -39,14 +39,14 @@ class LayerWriter:
         experts, weights = list(map(self._store, converter.experts)), [self._store(converter.tensors)]
         if converter.adapter_tensors:
             weights.append(self._store(converter.adapter_tensors))
-        if self._precision is not FP32 and not (experts or self._precision in converter.formats):
+        if self._precision is not FP32 and not (experts or converter.has_rounded()):
             raise ExportError(
                 f"{self._precision.name} applies to linear layers, and this module has none; export it in fp32"
             )
         for model in converter.models:
             folder.add_bytes(".onnx", model)
         is_opaque = any(isinstance(node.op, Opaque) for node in graph.nodes)
-        is_standard = not (is_opaque or experts or any(row.group for row in converter.formats))
+        is_standard = not (is_opaque or experts or any(row.is_quantised for row in converter.formats))
         verifier = Verifier(name, layer)
         spec = Layer(
             name=name,

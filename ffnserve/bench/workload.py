@@ -11,7 +11,7 @@ import numpy as np
 
 from ffnserve_ir.folder.files import read_array
 from ffnserve_ir.folder.manifest import Layer, Manifest
-from ffnserve_ir.weight_formats import FORMATS, TF32_TOLERANCE
+from ffnserve_ir.weight_formats import TF32_TOLERANCE, TOLERANCES
 from ffnserve_server.engine import Array, row_errors
 
 # From a layer's name, or None for the whole of a sequence model, and an input, it gives the output.
@@ -86,8 +86,8 @@ class Workload(NamedTuple):
             order = np.arange(-(-len(expected) // size) * size) % len(expected)
             y = np.concatenate([run(layer.name, x[-len(expected) :][batch]) for batch in order.reshape(-1, size)])
             expected = expected[order]
-        error, precision = float(row_errors(y, expected).max()), FORMATS[self.manifest.precision]
-        tolerance = max(precision.tolerance, TF32_TOLERANCE if self.tf32 else 0, 4 * layer.reference.fp32_error)
+        error, precision = float(row_errors(y, expected).max()), self.manifest.precision
+        tolerance = max(TOLERANCES[precision], TF32_TOLERANCE if self.tf32 else 0, 4 * layer.reference.fp32_error)
         if error > tolerance:
             raise WrongAnswerError(
                 f"layer {layer.name} differs from the source's stored answers by {error:.1e} in a batch of {size}; "

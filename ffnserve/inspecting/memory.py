@@ -15,7 +15,7 @@ Backend = Literal["kernels", "onnxruntime", "cuda"]
 
 def matrix_bytes(matrix: StoredMatrix, precision: Precision, backend: Backend) -> int:
     """The kernels keep every format as it is stored. A session keeps only integers so, and widens the rest."""
-    if backend == "kernels" or matrix.format.is_integer:
+    if backend == "kernels" or matrix.format.is_quantised:
         return sum(tensor.nbytes for tensor in matrix.tensors("").values())
     return len(matrix) * matrix.inputs * (2 if backend == "cuda" and FORMATS[precision].is_half else 4)
 

@@ -92,7 +92,7 @@ class Linear(Operation):
 
     @property
     def hides_overflow(self) -> bool:
-        return FORMATS[self.precision].is_integer  # Its inputs are rounded to integers.
+        return FORMATS[self.precision].is_quantised  # Its inputs are rounded to integers.
 
     def result(self, *inputs: Type) -> Type:
         if len(inputs) != 2:

@@ -59,4 +59,4 @@ class ExpertTensors(Tensors):
     def matrix(self, name: str, outputs: int, inputs: int) -> StoredMatrix:
         """All experts give theirs in one format."""
         stored, common = super().matrix(name, outputs, inputs), FORMATS.get(self.storage)
-        return stored.as_floats(common) if common and not common.group else stored
+        return stored.as_floats(common) if common and not common.is_quantised else stored

@@ -7,7 +7,7 @@ import pytest
 
 from ffnserve import Client
 from ffnserve_export import export
-from ffnserve_ir.weight_formats import FORMATS
+from ffnserve_ir.weight_formats import FORMATS, TOLERANCES
 from ffnserve_models import Block, FeedForward, MixtureOfExperts, Routing
 from ffnserve_models.blocks.feed_forward import ACTIVATIONS, GATED
 from tests.cuda.test_server import check_mixed_load
@@ -35,7 +35,7 @@ def test_every_precision_matches_pytorch(lowered, modules, precision):
     with hosted(lowered(precision), device="cuda") as server:
         for name in ("block", "amlp", "own"):
             x = rows(40, 9, 8)
-            assert row_error(server.transform(name, x), computed(modules[name], x)) < FORMATS[precision].tolerance
+            assert row_error(server.transform(name, x), computed(modules[name], x)) < TOLERANCES[precision]
 
 
 @pytest.mark.parametrize("precision", FORMATS)
@@ -46,7 +46,7 @@ def test_a_mixture_matches_pytorch_whichever_experts_are_idle(tmp_path, precisio
         for tokens in (1, 3, 300, 9000):
             x = rows(tokens, 128, seed=tokens)
             x = x[clear_of_ties(block, x)]
-            assert row_error(server.transform("m", x), computed(block, x)) < FORMATS[precision].tolerance
+            assert row_error(server.transform("m", x), computed(block, x)) < TOLERANCES[precision]
             assert np.array_equal(np.sort(Client(server.url).experts("m", x).indices), np.sort(choices(block, x)[0]))
 
 

@@ -82,7 +82,7 @@ def in_precision(graph, precision):
 
 
 def test_every_operation_is_placed_on_cuda_in_any_graph(play, tmp_path):
-    precisions = [name for name, row in FORMATS.items() if not row.is_integer]
+    precisions = [name for name, row in FORMATS.items() if not row.is_quantised]
     graphs = list(map(every_function, precisions))
     for seed in range(45):
         graph, tensors, _ = random_graph(np.random.default_rng(seed), mixes_tokens=seed % 2)

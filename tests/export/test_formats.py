@@ -14,7 +14,7 @@ from ffnserve.cache import entries
 from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_ir.folder.manifest import FORMAT_VERSION, MANIFEST, read_manifest
-from ffnserve_ir.weight_formats import FORMATS
+from ffnserve_ir.weight_formats import TOLERANCES
 from ffnserve_models import FeedForward
 from ffnserve_models.readers.sources.files import Files
 from tests.support import ROOT, hosted, row_error
@@ -39,7 +39,7 @@ def answers():
 
 @pytest.mark.parametrize("name", PRECISIONS)
 def test_format_1_gives_what_pytorch_gave(client, answers, name):
-    assert row_error(client.transform(name, answers["x"]), answers[name]) < FORMATS[PRECISIONS[name]].tolerance
+    assert row_error(client.transform(name, answers["x"]), answers[name]) < TOLERANCES[PRECISIONS[name]]
 
 
 def test_format_1_runs_on_onnxruntime(client):
@@ -56,7 +56,7 @@ def test_each_later_format_gives_what_pytorch_gave(number, engine):
         assert {"x", *(model["name"] for model in models)} == set(answers)
         for model in models:
             y, expected = server.transform(model["name"], answers["x"]), answers[model["name"]]
-            assert row_error(y, expected) < FORMATS[model["precision"]].tolerance
+            assert row_error(y, expected) < TOLERANCES[model["precision"]]
 
 
 @pytest.mark.parametrize("name", ["coder", "half", "int4", "int8", "mixture", "narrowed"])

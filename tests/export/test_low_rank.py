@@ -17,7 +17,7 @@ from ffnserve_export.sources import open_source
 from ffnserve_ir.errors import LoadError
 from ffnserve_ir.folder.manifest import read_manifest
 from ffnserve_ir.rewrites import Variant
-from ffnserve_ir.weight_formats import FORMATS
+from ffnserve_ir.weight_formats import TOLERANCES
 from ffnserve_server.core.model import Model
 from ffnserve_server.engine import open_device
 from tests.export.test_quantised import CASES as QUANTISED
@@ -91,7 +91,7 @@ def test_at_a_lower_precision_the_base_is_rounded_as_it_is_alone(tmp_path, preci
     model = adapted(tmp_path, settings=ONE_LAYER, modules_to_save=["post_attention_layernorm"])
     base, adapter = exported(tmp_path, precision)
     assert (adapter.weights[0], adapter.storage) == (base.weights[0], precision)
-    assert_answers_as(loaded(tmp_path / "out/adapter"), model, FORMATS[precision].tolerance)
+    assert_answers_as(loaded(tmp_path / "out/adapter"), model, TOLERANCES[precision])
 
 
 def test_a_quantised_base_keeps_its_codes(tmp_path):

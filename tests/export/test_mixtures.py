@@ -13,7 +13,7 @@ from ffnserve_export import export
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_ir.errors import LoadError
 from ffnserve_ir.folder.manifest import MANIFEST, read_manifest
-from ffnserve_ir.weight_formats import FORMATS
+from ffnserve_ir.weight_formats import FORMATS, TOLERANCES
 from ffnserve_models import Block, FeedForward, MixtureOfExperts, Routing
 from ffnserve_models.readers.checkpoint import Checkpoint
 from ffnserve_models.readers.sources.files import Files
@@ -53,7 +53,7 @@ def test_a_lower_precision_rounds_the_experts_and_leaves_the_router_exact(tmp_pa
     folder, x = export(mlp, tmp_path / "m", precision=precision), x[clear_of_ties(mlp, x)]
     assert read_manifest(folder).layers[0].storage == precision
     for y in on_each_engine(folder, x):
-        assert 1e-5 < row_errors(y, computed(mlp, x)).max() < FORMATS[precision].tolerance
+        assert 1e-5 < row_errors(y, computed(mlp, x)).max() < TOLERANCES[precision]
 
 
 def test_experts_are_stored_in_the_narrowest_form_that_loses_nothing_for_any_of_them(tmp_path):

@@ -82,9 +82,8 @@ def on_kernels(block, storage="fp32", threads=1, engine="auto"):
     def in_storage(tensors):
         for key, array in dict(tensors).items():
             if array.ndim == 2 and not key.startswith("mlp."):
-                tensors |= stored(torch.tensor(array.astype("f4")), FORMATS[storage]).tensors(
-                    key.removesuffix(".weight")
-                )
+                matrix = stored(torch.tensor(tensors.pop(key).astype("f4")), FORMATS[storage])
+                tensors |= matrix.tensors(key.removesuffix(".weight"))
         return tensors
 
     for name, parameter in exact.named_parameters():

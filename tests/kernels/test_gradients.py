@@ -6,20 +6,18 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from ffnserve_export.frontends.blocks import convert_feed_forward
-from ffnserve_export.frontends.converter import Options
 from ffnserve_ir.tensors import Tensors
 from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import Block, FeedForward
 from ffnserve_models.blocks.feed_forward import ACTIVATIONS, GATED, PLACEMENTS
 from ffnserve_models.blocks.sparse import SparseCoder, SparseMLP
-from ffnserve_models.readers.filling import filled
 from ffnserve_server.engine import row_errors
+from tests.kernels import test_quantised
 from tests.kernels.float64 import evaluate
 from tests.kernels.rig import TARGETS, compiled, on_kernels, rigged, run_backward
 from tests.kernels.test_graphs import random_graph
 from tests.kernels.test_mixtures import WIDTHS, mixtures
-from tests.kernels.test_quantised import FORMS, random_matrix
+from tests.kernels.test_quantised import FORMS
 from tests.mixtures import clear_of_ties
 from tests.support import by_autograd, randomised, rows
 
@@ -59,21 +57,20 @@ def test_every_weight_format_at_odd_sizes_with_the_same_bits_in_any_batch(target
     x, grad_y = rows(101, 133), rows(101, 5, seed=1)
     with rigged(TARGETS[target], "first" if storage == "bf16" else "last"):
         layer, exact = on_kernels(block, storage, threads=3)
-        # An integer precision rounds the inputs of the forward products to 16 bits.
-        check(layer, exact, x, 1e-4 if FORMATS[storage].is_integer else 1e-5)
+        check(layer, exact, x)
         assert np.array_equal(run_backward(layer, x, grad_y)[:2], run_backward(layer, x[:2], grad_y[:2]))
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("form", FORMS, ids=lambda form: form[0])
-def test_a_checkpoints_own_codes(engine, form):
-    shapes = {"up_proj.weight": (75, 301), "down_proj.weight": (301, 75)}
-    state = {name: random_matrix(*shape, *form) for name, shape in shapes.items()}
-    block = Block(filled(FeedForward(301, 75, "relu", bias=False), state, "test"), None, residual=False)
-    with torch.no_grad(), rigged():
-        converted = convert_feed_forward(block, Options())
-        layer = compiled(converted.graph, Tensors(converted.converter.tensors), 2, engine)
-        check(layer, block.double(), rows(15, 301))
+@pytest.mark.parametrize(
+    ("engine", "target", "form"),
+    [("onnxruntime", "host", form) for form in FORMS] + [("auto", "plain", form) for form in ("fp8", "Q3_K", "IQ4_XS")],
+)
+def test_a_checkpoints_own_codes(engine, target, form):
+    block = Block(
+        test_quantised.with_codes(FeedForward(301, 75, "relu", bias=False), FORMS[form]), None, residual=False
+    )
+    with rigged(TARGETS[target]):
+        check(test_quantised.on_kernels(block, engine=engine), block.double(), rows(15, 301))
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -42,12 +42,12 @@ from tests.support import ROOT, randomised, row_error, rows
 WIDTHS = st.sampled_from([5, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129, 511, 512, 513, 1031]) | st.integers(3, 200)
 TOKENS = st.sampled_from([1, 2, 6, 7, 25, 96, 97, 200]) | st.integers(1, 20)
 THREADS, SIDES = st.integers(1, 5), st.sampled_from(["first", "last"])
-FLOATS = [name for name, row in FORMATS.items() if not row.is_integer]
+FLOATS = [name for name, row in FORMATS.items() if not row.is_quantised]
 
 
 def tolerance(storage):
     """The reference has the stored weights, so only an integer format's 16-bit inputs add to fp32's error."""
-    return 3e-4 if FORMATS[storage].is_integer else 1e-5
+    return 3e-4 if FORMATS[storage].is_quantised else 1e-5
 
 
 @st.composite

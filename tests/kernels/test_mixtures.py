@@ -53,7 +53,7 @@ def mixtures(draw):
 )
 def test_any_mixture_matches_float64_with_its_choices_neurons_and_edits(target, block, storage, tokens, threads, side):
     engine = "onnxruntime" if target == "onnxruntime" else "auto"
-    storage = "bf16" if engine != "auto" and FORMATS[storage].is_integer else storage  # It rounds inputs to 8 bits.
+    storage = "bf16" if engine != "auto" and FORMATS[storage].is_quantised else storage  # It rounds inputs to 8 bits.
     x = rows(tokens, block.mlp.d_model)
     x = x[clear_of_ties(block, x) & clear_of_ties(block.mlp, x)]
     assume(len(x))
@@ -71,7 +71,7 @@ def test_any_mixture_matches_float64_with_its_choices_neurons_and_edits(target, 
         ]
         pairs, (indices, weights) = layer.programs[Variant("block", gives="experts")].run(x), choices(exact, x)
     for actual, expected in found:
-        assert row_errors(actual, expected).max() < (3e-4 if FORMATS[storage].is_integer else 1e-5)
+        assert row_errors(actual, expected).max() < (1e-5)
     assert np.array_equal(np.sort(pairs[:, ::2]), np.sort(indices))
     assert np.allclose(pairs[:, 1::2], weights, rtol=1e-5)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ffnserve import Client, InvalidRequestError, LocalClient
-from ffnserve_ir.weight_formats import FORMATS
+from ffnserve_ir.weight_formats import FORMATS, TOLERANCES
 from tests.support import RAW, ROOT, computed, hosted, queued, row_error, rows, until
 
 X = rows(40, 8)
@@ -74,7 +74,7 @@ def test_in_a_mixture_only_a_chosen_experts_neurons_change(client):
 @pytest.mark.parametrize("engine", ["auto", "onnxruntime"])
 @pytest.mark.parametrize("precision", FORMATS)
 def test_the_halves_make_up_the_mlp_and_down_takes_any_rows(lowered, modules, engine, precision):
-    mlp, tolerance = modules["block"].mlp, FORMATS[precision].tolerance
+    mlp, tolerance = modules["block"].mlp, TOLERANCES[precision]
     with LocalClient(lowered(precision) / "block", device="cpu", engine=engine) as client:
         hidden, patch = client.transform("block", X, part="up"), rows(9, 32)
         assert hidden.shape == (40, 32) and row_error(hidden, computed(mlp._up, X)) < 2 * tolerance

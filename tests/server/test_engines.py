@@ -10,7 +10,7 @@ from torch import nn
 
 from ffnserve import Client, LocalClient
 from ffnserve_export import export
-from ffnserve_ir.weight_formats import FORMATS
+from ffnserve_ir.weight_formats import FORMATS, TOLERANCES
 from ffnserve_models import Block, FeedForward
 from ffnserve_server.core.model import Model
 from ffnserve_server.engine.cpu import Cpu
@@ -30,7 +30,7 @@ def test_every_precision_serves_on_either_engine_and_on_several_threads(lowered,
             assert info["engine"] == ("kernels" if name != "own" and engine == "auto" else "onnxruntime")
             assert (info["precision"], info["layers"][0]["storage"]) == (precision, precision)
             error = np.linalg.norm(client.transform(name, x) - expected) / np.linalg.norm(expected)
-            assert error < FORMATS[precision].tolerance / 2
+            assert error < TOLERANCES[precision] / 2
             assert precision == "fp32" or error > 1e-5
 
 

@@ -151,10 +151,8 @@ class _Pieces:
             return add_position_wise(self.converter, module, x)[0]
         converter, rounds = self.converter, name not in _EXACT
         converter.note(*(each for each in (module.weight, module.bias) if each is not None))
-        matrix = quantised_form(module) if self._precision is FP32 else None
-        return converter.linear(
-            name, x, matrix or converter.matrix(module.weight, rounds, samples), module.bias, rounds
-        )
+        matrix = quantised_form(module) or converter.matrix(module.weight, rounds, samples)
+        return converter.linear(name, x, matrix, module.bias, rounds)
 
     def norm(self, name: str, module: nn.Module | None, x: str) -> str:
         if module is None:
@@ -179,7 +177,7 @@ class _Pieces:
     def mlp(self, mlp: nn.Module, x: str, gain: Tensor | float) -> tuple[str, list[Hidden]]:
         """Its result, and its hidden layer."""
         if isinstance(mlp, MixtureOfExperts):
-            return self._mixture(mlp, x)
+            return self._mixture(mlp, x, gain)
         if not (isinstance(mlp, FeedForward) and is_plain(mlp, FeedForward, SparseMLP)):
             return add_position_wise(self.converter, mlp, x)
         hidden = layers.neurons(
@@ -192,22 +190,25 @@ class _Pieces:
                 )
             threshold = None if mlp.threshold is None else self.vector("threshold", mlp.threshold)
             hidden = replace(hidden, value=layers.sparse(self.converter, hidden.value, threshold, mlp.keep, mlp.groups))
-        is_searched = self._precision.is_integer and self._precision.zero is None
-        is_searched &= all(isinstance(child, nn.Linear) for child in mlp.children())
-        return self.linear(
-            "down_proj", mlp.down_proj, hidden.value, hidden_samples(mlp, gain) if is_searched else None
-        ), [hidden]
+        return self.linear("down_proj", mlp.down_proj, hidden.value, self._samples("down_proj", mlp, gain)), [hidden]
 
-    def _mixture(self, mlp: MixtureOfExperts, x: str) -> tuple[str, list[Hidden]]:
+    def _samples(self, name: str, mlp: nn.Module, gain: Tensor | float) -> Tensor | None:
+        """Inputs for one of an MLP's projections, if its rounding takes any."""
+        if name != "down_proj" or not (self._precision.offset and isinstance(mlp, FeedForward)):
+            return None
+        is_understood = all(isinstance(child, nn.Linear) for child in mlp.children())
+        return hidden_samples(mlp, gain) if is_understood and not quantised_form(mlp.down_proj) else None
+
+    def _mixture(self, mlp: MixtureOfExperts, x: str, gain: Tensor | float) -> tuple[str, list[Hidden]]:
         if not _is_plain_mixture(mlp):
             raise ExportError(_ALTERED_MIXTURE)
         converter, router = self.converter, mlp.router
 
         def project(name: str, *inputs: str) -> str:
             if len(inputs) == 1:
-                return self.linear(
-                    name, getattr(mlp if name in _EXACT else mlp.shared, name.removeprefix("mlp.")), *inputs
-                )
+                owner, own_name = mlp if name in _EXACT else mlp.shared, name.removeprefix("mlp.")
+                assert owner is not None
+                return self.linear(name, getattr(owner, own_name), *inputs, self._samples(own_name, owner, gain))
             is_down = name == "down_proj"
             weigh = router.routing.weigh_inputs and not is_down
             return converter.add(
@@ -218,10 +219,10 @@ class _Pieces:
         if router.choice_bias is not None:
             route = replace(route, choice_bias="mlp.router.choice_bias")
             self.vector("mlp.router.choice_bias", router.choice_bias)
-        converter.experts = self._experts(mlp)
+        converter.experts = self._experts(mlp, gain)
         return layers.mixture(converter, x, route, _activation(mlp), project, bool(mlp.shared), bool(mlp.shared_gate))
 
-    def _experts(self, mlp: MixtureOfExperts) -> Iterator[dict[str, Array]]:
+    def _experts(self, mlp: MixtureOfExperts, gain: Tensor | float) -> Iterator[dict[str, Array]]:
         """One kernel runs them all. So they keep a checkpoint's codes only if all have them in the same form."""
         holding, forms = [FORMATS["bf16"], FORMATS["fp16"], FP32], set()
         for expert in mlp.experts:
@@ -229,10 +230,10 @@ class _Pieces:
             for name, linear in expert.named_children():
                 assert isinstance(linear, nn.Linear)
                 self.converter.note(*linear.parameters())
-                if self._precision is not FP32:
-                    matrix = stored(linear.weight, self._precision)
-                elif codes := quantised_form(linear):
+                if codes := quantised_form(linear):
                     matrix = codes
+                elif self._precision is not FP32:
+                    matrix = stored(linear.weight, self._precision, self._samples(name, expert, gain))
                 else:
                     holding = [row for row in lossless(linear.weight) if row in holding]
                     matrix = stored(linear.weight, holding[0])
@@ -242,9 +243,10 @@ class _Pieces:
                 form.append(matrix.format)
             forms.add(tuple(form))
             yield tensors
-        kinds = [row for form in forms for row in form if row.is_prequantised]
-        is_uniform = len(forms) == 1 and len(kinds) == len(form)
-        self.converter.formats = kinds if is_uniform else [FP32] if kinds else holding[:1]
+        kinds = [row for form in forms for row in form if row.is_quantised]
+        if self._precision is FP32 or kinds:
+            is_uniform = len(forms) == 1 and len(kinds) == len(form)
+            self.converter.formats = kinds if is_uniform else [FP32] if kinds else holding[:1]
 
 
 def _activation(mlp: FeedForward | MixtureOfExperts) -> layers.Activation:

@@ -84,8 +84,13 @@ class Converter(GraphBuilder):
 
     def storage(self) -> Storage:
         """Once the experts have been written."""
-        precision = self.options.precision
-        return (max(self.formats, key=lambda row: row.bits, default=FP32) if precision is FP32 else precision).name
+        precision, widest = self.options.precision, max(self.formats, key=lambda row: row.bits, default=FP32)
+        codes = [row for row in self.formats if row.is_quantised]
+        return (widest if precision is FP32 else max(codes, key=lambda row: row.bits, default=precision)).name
+
+    def has_rounded(self) -> bool:
+        """Whether a lower precision has changed anything: a matrix, or what codes are multiplied by."""
+        return any(row == self.options.precision or row.is_quantised for row in self.formats)
 
 
 @dataclass

@@ -10,7 +10,8 @@ https://arxiv.org/abs/2210.17323
 import torch
 from torch import Tensor, nn
 
-from ffnserve_ir.matrix import StoredMatrix, pack_codes
+from ffnserve_ir.bit_packing import pack_codes
+from ffnserve_ir.matrix import StoredMatrix
 from ffnserve_ir.weight_formats import FORMATS, FP32, WeightFormat
 from ffnserve_models.blocks.matrices import as_array
 
@@ -34,13 +35,11 @@ def lossless(weight: Tensor) -> list[WeightFormat]:
 
 def stored(weight: Tensor, weight_format: WeightFormat, samples: Tensor | None = None) -> StoredMatrix:
     """`weight` is [outputs, inputs], and `samples` is [tokens, inputs]."""
-    if not weight_format.is_integer:
+    if not weight_format.is_quantised:
         return StoredMatrix(weight_format, weight.shape[1], as_array(_cast(weight, weight_format)))
     codes, scales, zeros = _rounded(weight.detach(), weight_format, samples)
-    packed = pack_codes(codes.numpy(), weight_format.bits)
-    return StoredMatrix(
-        weight_format, weight.shape[1], packed, scales.numpy(), None if zeros is None else zeros.numpy()
-    )
+    blocks = {"scales": scales.numpy()} | ({} if zeros is None else {"zeros": zeros.numpy()})
+    return StoredMatrix(weight_format, weight.shape[1], pack_codes(codes.numpy(), weight_format.bits), blocks)
 
 
 def _cast(weight: Tensor, floats: WeightFormat) -> Tensor:
@@ -54,10 +53,10 @@ def _rounded(
     size, top = weight_format.group, 2**weight_format.bits - 1
     padding = (0, -weight.shape[1] % size)
     weight = nn.functional.pad(weight, padding)
-    if weight_format.zero is not None:
+    if not weight_format.offset:
         groups = weight.view(len(weight), -1, size)
-        scales = groups.abs().amax(-1).clamp_min(_TINY) / (weight_format.zero - 1)
-        return (groups / scales[..., None]).round_().add_(weight_format.zero).to(torch.uint8), scales, None
+        scales = groups.abs().amax(-1).clamp_min(_TINY) / (weight_format.middle - 1)
+        return (groups / scales[..., None]).round_().add_(weight_format.middle).to(torch.uint8), scales, None
     runs = weight.split(_RUN_INPUTS, dim=1)
     if samples is None:
         parts = [_round_apart(run.unflatten(1, (-1, size)), top) for run in runs]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 _CODES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1"}
 TYPES: dict[str, np.dtype[Any]] = {code: np.dtype(name) for code, name in _CODES.items()}
-TYPES["BF16"] = np.dtype(ml_dtypes.bfloat16)
+TYPES |= {"U16": np.dtype("<u2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
 _MAX_HEADER_BYTES = 1 << 24
 
 

@@ -51,7 +51,7 @@ def load_state(module: nn.Module, state: Mapping[str, Matrix]) -> None:
     """A linear layer computes with one float32 weight, and keeps the original for `quantised_form` or `low_rank_of`."""
     module.load_state_dict({name: widened(matrix) for name, matrix in state.items()}, assign=True)
     for name, matrix in state.items():
-        if isinstance(matrix, LowRankMatrix) or (isinstance(matrix, StoredMatrix) and matrix.format.group):
+        if isinstance(matrix, LowRankMatrix) or (isinstance(matrix, StoredMatrix) and matrix.format.is_quantised):
             vars(module.get_submodule(name.removesuffix(".weight")))["original"] = matrix
 
 

@@ -139,7 +139,7 @@ def _tiled(
     elif scales.dtype not in (torch.uint8, torch.bfloat16, torch.float16):
         scales = scales.float()
     own_zeros = None if zeros is None else as_array(zeros.reshape(grid)[rows])
-    return StoredMatrix.of_codes(kind, as_array(codes), as_array(scales.view(grid)[rows]), own_zeros, width)
+    return StoredMatrix.of_codes(kind, as_array(codes), as_array(scales.view(grid)[rows]), block=width, zeros=own_zeros)
 
 
 def _fp8_codes(weight: Tensor) -> Tensor:

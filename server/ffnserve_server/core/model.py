@@ -10,7 +10,7 @@ from ffnserve_ir.folder.manifest import read_manifest
 from ffnserve_ir.gradients import is_differentiable
 from ffnserve_ir.rewrites import Variant
 from ffnserve_ir.selection import available_layers, describe_layers
-from ffnserve_ir.weight_formats import FORMATS, TF32_TOLERANCE
+from ffnserve_ir.weight_formats import TF32_TOLERANCE, TOLERANCES
 
 from ..engine import Device, LoadedLayer, Program, stack
 from ..engine.heap import release_compiler_pages
@@ -35,7 +35,7 @@ class Model:
         is_sequence = manifest.kind == "sequence"
         self.layers = {spec.name: LoadedLayer(device, folder, spec, is_sequence, len(specs) == 1) for spec in specs}
         for layer in self.layers.values():
-            layer.replay(max(FORMATS[manifest.precision].tolerance, TF32_TOLERANCE if device.tf32 else 0))
+            layer.replay(max(TOLERANCES[manifest.precision], TF32_TOLERANCE if device.tf32 else 0))
         self.engine = "kernels" if all(layer.engine == "kernels" for layer in self.layers.values()) else "onnxruntime"
         self.inspector = WeightInspector(folder, manifest, specs)
         self.whole = self._whole_program()

@@ -28,7 +28,7 @@ def idle_tensor_cores(precision: Precision, tf32: bool, capability: tuple[int, i
     row = FORMATS[precision]
     if row.is_half or (tf32 and capability >= _AMPERE):
         return None
-    what = f"is {precision}, which CUDA multiplies in fp32, and that" if row.is_integer else "is fp32, which"
+    what = f"is {precision}, which CUDA multiplies in fp32, and that" if row.is_quantised else "is fp32, which"
     remedy = "export it with --precision fp16"
     if capability >= _AMPERE:
         remedy = "serve it with --tf32, or export it with --precision bf16 or fp16"

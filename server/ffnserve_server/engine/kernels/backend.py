@@ -93,9 +93,10 @@ class _Lowering:
         self.products += len(names) * x.width * y.width * y.rows_per_token
         blocks = self._blocks if choices else None
         if op.transposed:
-            self.steps.append(linear.transposed_step(op.weight, x, blocks, epilogue))
+            self.steps += linear.transposed_steps(op.weight, x, self._buffers.scratch, blocks, epilogue)
         else:
-            self.steps += linear.steps(names, x, self._buffers.scratch, self._is_often_zero(source), blocks, epilogue)
+            often_zero, rounds = self._is_often_zero(source), op.precision != "fp32"
+            self.steps += linear.steps(names, x, self._buffers.scratch, often_zero, rounds, blocks, epilogue)
 
     def _add_single(self, node: Node) -> None:
         y, inputs, weights = self._buffers[node.name], [self._buffers[name] for name in node.inputs], self._weights

@@ -48,14 +48,15 @@ class Weights:
         if not (isinstance(first.op, ops.Linear) and isinstance(second.op, ops.Linear)):
             return False
         if (
-            (first.inputs, first.op.weigh) != (second.inputs, second.op.weigh)
+            (first.inputs, first.op.weigh, first.op.precision) != (second.inputs, second.op.weigh, second.op.precision)
             or first.op.transposed
             or second.op.transposed
         ):
             return False
         if held := self._holding(graph, first) or self._holding(graph, second):
             return held.names == (first.op.weight, second.op.weight)
-        return self._format(graph, first) == self._format(graph, second)
+        stored = self._format(graph, first)
+        return stored == self._format(graph, second) and not stored.is_reordered
 
     def linear(self, graph: Graph, nodes: Sequence[Node]) -> Linear:
         """New matrices stay empty until `finish`. A matrix that is held already may lie beside another."""

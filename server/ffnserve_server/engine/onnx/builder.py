@@ -110,12 +110,16 @@ class OnnxBuilder:
         """[rows, inputs] -> [rows, outputs], in x's type."""
         dtype, stored = self.dtype(x), matrix.format
         biases = [] if bias is None else [self.weight(f"{name}.bias", bias, dtype)]
-        if not stored.is_integer:
-            weight = self.weight(f"{name}.weight", matrix.values() if stored.group else matrix.weight, dtype)
+        if stored not in (FORMATS["int8"], FORMATS["int4"]):
+            weight = self.weight(f"{name}.weight", matrix.values() if stored.is_quantised else matrix.weight, dtype)
             return self.node("Gemm", x, weight, *biases, transB=1)
         # It scales each row of x apart, so requests cannot affect each other. Without accuracy_level 4, which
         # multiplies in int8, one row is many times slower than in fp32.
-        codes = [self.weight(key, array, array.dtype) for key, array in matrix.tensors(name).items()]
+        arrays = {"codes": matrix.weight, "scales": matrix.blocks["scales"]}
+        if stored.offset:
+            zeros = np.pad(matrix.blocks["zeros"], ((0, 0), (0, matrix.weight.shape[1] % 2)))
+            arrays["zeros"] = zeros[:, ::2] | zeros[:, 1::2] << 4
+        codes = [self.weight(f"{name}.{key}", array, array.dtype) for key, array in arrays.items()]
         sizes = {"K": matrix.inputs, "N": len(matrix), "bits": stored.bits, "block_size": stored.group}
         y = self.node("MatMulNBits", x, *codes, accuracy_level=4, **sizes)
         return self.node("Add", y, *biases) if biases else y
@@ -123,7 +127,7 @@ class OnnxBuilder:
     def transposed_product(self, x: str, name: str, matrix: StoredMatrix) -> str:
         """[rows, outputs] -> [rows, inputs], in float32."""
         return self.node(
-            "Gemm", x, self.weight(f"{name}.weight", matrix.values() if matrix.format.group else matrix.weight)
+            "Gemm", x, self.weight(f"{name}.weight", matrix.values() if matrix.format.is_quantised else matrix.weight)
         )
 
     def finish(self, opsets: Iterable[tuple[str, int]] = (("", OPSET),)) -> OnnxModel:

@@ -71,7 +71,7 @@ class Value:
         return Value(self.builder, self.builder.shuffle_vector(node, other.node if other else node, indices))
 
     def to(self, element: Type, signed: bool = True) -> "Value":
-        """The same numbers in another type. A float that becomes an integer must be a whole number."""
+        """The same numbers in another type. A float that becomes an integer loses its fraction."""
         builder, wider = self.builder, bits_of(element) > bits_of(self.element)
         if self.element in _FLOAT_BITS and element not in _FLOAT_BITS:
             convert = builder.fptosi
@@ -136,6 +136,9 @@ class Value:
     def __add__(self, other: Operand) -> "Value":
         return self._binary("add", other)
 
+    def __radd__(self, other: float) -> "Value":
+        return self + other
+
     def __sub__(self, other: Operand) -> "Value":
         return self._binary("sub", other)
 
@@ -157,6 +160,9 @@ class Value:
 
     def __or__(self, other: Operand) -> "Value":
         return self._binary("or_", other)
+
+    def __xor__(self, other: Operand) -> "Value":
+        return self._binary("xor", other)
 
     def __lshift__(self, other: Operand) -> "Value":
         return self._binary("shl", other)

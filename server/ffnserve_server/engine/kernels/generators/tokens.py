@@ -29,7 +29,7 @@ def spatial_step(
     epilogue: dict[str, Any],
 ) -> Step:
     layout = Layout.fitting(FP32, x.width, compiler.target.lanes)
-    columns, address = -(-x.width // layout.width), compiler.function(multiply, MULTIPLY_PARAMETERS, layout)
+    columns, address = -(-x.width // layout.width), compiler.function(multiply, MULTIPLY_PARAMETERS, layout, None)
     arguments = {
         "x": x,
         "weight": weight,

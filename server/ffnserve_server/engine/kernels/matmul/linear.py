@@ -14,10 +14,12 @@ from ..codegen import memory
 from ..codegen.compiler import Compiler
 from ..codegen.memory import Buffer, Slot
 from ..codegen.step import Step
-from .inputs import list_fired, round_inputs
+from ..expression import Expression, elementwise
+from .digits import Digits, outlier_capacity, split_inputs
 from .packing import Layout, PackedMatrix
 from .projection import BLOCK_ROWS, MULTIPLY_PARAMETERS, multiply, project
-from .tiles import code_words
+from .reordering import reorder
+from .sparse import list_fired
 from .transposed import project_transposed, turned_layout
 
 # Reading only the weights of the neurons that fired pays while fewer than one in this many did.
@@ -42,16 +44,19 @@ class Linear:
     ) -> None:
         self._compiler, self._threads = compiler, threads
         self.names, self.experts, self._outputs, self._inputs = names, experts, outputs, inputs
-        is_narrow = outputs <= _NARROW_LANES < compiler.target.lanes and not storage.group
+        is_narrow = outputs <= _NARROW_LANES < compiler.target.lanes and not storage.is_quantised
         self._layout = layout = Layout.fitting(storage, outputs, _NARROW_LANES if is_narrow else compiler.target.lanes)
         self._columns, self._slices = -(-outputs // layout.width), -(-inputs // layout.slice_inputs)
         # The panels of a gate and of its values take turns, as they are read.
         self._panels = memory.allocate((experts or 1, self._columns, len(names), self._slices), layout.slice_type)
         self._biases = memory.allocate((experts or 1, self._columns, len(names), layout.width), np.float32)
+        # Each reordered matrix takes inputs of its own, so it lies beside no other.
+        self._storage = storage
+        self._orders = memory.allocate((experts or 1, inputs), np.int32) if storage.is_reordered else None
 
     def fill(self, expert: int, tensors: Tensors) -> None:
         """Raises ValueError if the tensors do not fit."""
-        storage, width = self._layout.format, self._layout.width
+        storage, width = self._storage, self._layout.width
         for side, name in enumerate(self.names):
             stored = tensors.matrix(name, self._outputs, self._inputs)
             if stored.format != storage:
@@ -62,7 +67,8 @@ class Linear:
 
     def unpacked(self, side: int, expert: int) -> tuple[PackedMatrix, Array]:
         """One matrix, from which a few weights can be read back, and its bias."""
-        matrix = PackedMatrix(self._layout, self._panels[expert, :, side], self._outputs, self._inputs)
+        order = None if self._orders is None else self._orders[expert]
+        matrix = PackedMatrix(self._layout, self._panels[expert, :, side], self._outputs, self._inputs, order)
         return matrix, self._biases[expert, :, side].ravel()[: self._outputs]
 
     def steps(
@@ -71,32 +77,65 @@ class Linear:
         x: Buffer,
         scratch: Callable[[int, int], Buffer],
         often_zero: bool,
+        rounds: bool,
         blocks: Buffer | None,
         epilogue: dict[str, Any],
     ) -> list[Step]:
         """The products with `names`, which are all of its matrices or one. `epilogue` has y, and the expression and
-        operands that make it from the products.
+        operands that make it from the products. If it `rounds`, the inputs of integer codes may keep only 16 bits.
 
         With `blocks`, x and y have a row for each pair of a token and an expert, and that table says whose they are.
         """
         layout, step = self._layout, partial(Step, self._compiler)
-        steps, fired, side = [], None, self.names.index(names[0])
-        if layout.format.is_integer:
-            codes = scratch(self._slices * code_words(layout), x.rows_per_token)
-            steps.append(step(round_inputs, count=x.rows, x=x, codes=codes, layout=layout))
-            x = codes
-        elif often_zero and not layout.format.group:
-            fired = scratch(x.width // _SPARSE_SHARE + 2, 1)
-            steps.append(step(list_fired, hidden=x, fired=fired))
-        own = {"inputs": self._inputs, "biases": self._biases[:, :, side:], "gated": len(names) == 2, "fired": fired}
-        return [*steps, self._product(project, layout, side, x, blocks, **own, **epilogue)]
+        steps, split, listed, digits, side = [], None, None, None, self.names.index(names[0])
+        if self._orders is not None:
+            steps.append(self._reordering(x, x := scratch(x.width, x.rows_per_token), blocks, undoes=False))
+        if layout.is_integer:
+            digits = Digits.fitting(layout, self._compiler.target, rounds)
+            split = scratch(self._slices * layout.slice_inputs // digits.inputs * digits.words, x.rows_per_token)
+            listed = scratch(outlier_capacity(x.width) + 2, x.rows_per_token)
+            steps.append(
+                step(split_inputs, count=x.rows, x=x, split=split, outliers=listed, layout=layout, digits=digits)
+            )
+        elif often_zero and not layout.format.is_quantised:
+            listed = scratch(x.width // _SPARSE_SHARE + 2, 1)
+            steps.append(step(list_fired, hidden=x, fired=listed))
+        own = {"inputs": self._inputs, "biases": self._biases[:, :, side:], "gated": len(names) == 2}
+        own |= {"split": split, "listed": listed}
+        return [*steps, self._product(project, layout, digits, side, x, blocks, **own, **epilogue)]
 
-    def transposed_step(self, name: str, x: Buffer, blocks: Buffer | None, epilogue: dict[str, Any]) -> Step:
-        tiles = turned_layout(self._compiler.target.lanes)
-        return self._product(project_transposed, tiles, self.names.index(name), x, blocks, **epilogue)
+    def transposed_steps(
+        self,
+        name: str,
+        x: Buffer,
+        scratch: Callable[[int, int], Buffer],
+        blocks: Buffer | None,
+        epilogue: dict[str, Any],
+    ) -> list[Step]:
+        tiles, y = turned_layout(self._compiler.target.lanes), epilogue["y"]
+        product = partial(self._product, project_transposed, tiles, None, self.names.index(name), x, blocks)
+        if self._orders is None:
+            return [product(**epilogue)]
+        stored, restored = (scratch(y.width, y.rows_per_token) for _ in range(2))
+        return [
+            product(y=stored, expression=Expression()),
+            self._reordering(stored, restored, blocks, undoes=True),
+            Step(self._compiler, elementwise, count=y.rows, product=restored, **epilogue),
+        ]
+
+    def _reordering(self, x: Buffer, y: Buffer, blocks: Buffer | None, undoes: bool) -> Step:
+        count = Slot.BLOCK_COUNT if blocks else Slot.TOKENS
+        return Step(self._compiler, reorder, count=count, x=x, y=y, orders=self._orders, blocks=blocks, undoes=undoes)
 
     def _product(
-        self, generator: Callable[..., None], tiles: Layout, side: int, x: Buffer, blocks: Buffer | None, **more: Any
+        self,
+        generator: Callable[..., None],
+        tiles: Layout,
+        digits: Digits | None,
+        side: int,
+        x: Buffer,
+        blocks: Buffer | None,
+        **more: Any,
     ) -> Step:
         columns = -(-more["y"].width // tiles.width)
         # With few columns, only smaller blocks of tokens give every thread its share.
@@ -113,7 +152,7 @@ class Linear:
             layout=self._layout,
             panels=self._panels[:, :, side:],
             held=len(self.names),
-            multiply_address=self._compiler.function(multiply, MULTIPLY_PARAMETERS, tiles),
+            multiply_address=self._compiler.function(multiply, MULTIPLY_PARAMETERS, tiles, digits),
             blocks=blocks,
             **more,
         )

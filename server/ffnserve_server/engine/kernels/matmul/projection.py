@@ -7,36 +7,33 @@ from ..codegen.memory import Slot
 from ..codegen.step import Rows, Tasks
 from ..codegen.values import ADDRESS, F32, I8, I32, I64, Pointer, Value
 from ..expression import Expression, Operand
-from .packing import Layout
-from .tiles import Tile, code_words, instructions_per_line, multiply_tile, tile_shapes
-from .widening import float_weights
+from .digits import Digits
+from .packing import LINE_BYTES, RUN_INPUTS, Layout
+from .sparse import any_list_is_full, multiply_listed
+from .tiles import Tile, instructions_per_line, multiply_tile, tile_shapes
 
 # The most tokens in a block. Its inputs should stay in the cache while the panels go by.
 BLOCK_ROWS = 96
 # In a mixture, a table has these words for each block: its expert, its first row, and how many rows it has.
 BLOCK_WORDS = 3
-# A panel is read in runs of this many inputs, so that a run stays in the cache for all the block's tiles. Each run is
-# summed apart, which also keeps long sums accurate.
-_RUN_INPUTS = 512
-LINE_BYTES, _PAGE_BYTES = 64, 4096
+_PAGE_BYTES = 4096
 _STREAMS = 8
 _SHORT_TILE = 4
 _FEW_INSTRUCTIONS = 6
 _NEAR_PREFETCH_BYTES = 8192
-_SPARSE_PREFETCH_INPUTS = 8
 
 MULTIPLY_PARAMETERS = (ADDRESS, I64, I64, I64, ADDRESS, ADDRESS)
 
 
-def multiply(code: Code, layout: Layout) -> None:
-    """Adds x [rows, inputs] times one panel to sums [rows, layout.width]. Integer formats take rounded inputs."""
+def multiply(code: Code, layout: Layout, digits: Digits | None) -> None:
+    """Adds x [rows, inputs] times one panel to sums [rows, layout.width]. With `digits`, x has been split."""
     x, x_width, rows, inputs, panel, sums = code.arguments
-    shapes, slice_bytes = tile_shapes(layout, code.target.registers), layout.slice_type.itemsize
-    run_bytes = _RUN_INPUTS // layout.slice_inputs * slice_bytes
+    shapes, slice_bytes = tile_shapes(layout, digits, code.target.registers), layout.slice_type.itemsize
+    run_bytes = RUN_INPUTS // layout.slice_inputs * slice_bytes
     tiles = rows.ceil_div(max(shapes))
     # The first tile to read a run would wait for memory, and the others would leave memory idle. So each tile fetches
     # its share of the next run. A lone tile that reads whole slices only fetches a little way ahead of itself.
-    whole_rows = max(height for height, vectors in shapes.items() if vectors == layout.vectors)
+    whole_rows = max((height for height, vectors in shapes.items() if vectors == layout.vectors), default=0)
     distance = code.constant(run_bytes).where(rows > whole_rows, _NEAR_PREFETCH_BYTES)
     ahead = code.variable(0)
 
@@ -44,12 +41,12 @@ def multiply(code: Code, layout: Layout) -> None:
         size = slice_bytes * vectors // layout.vectors // layout.slice_words
         # On Zen 4, a lone tile with almost no arithmetic runs ahead by itself, and more requests only crowd the queue.
         # On Zen 5 the same thrift costs up to half the speed.
-        is_light = height <= 2 and instructions_per_line(layout, height) <= _FEW_INSTRUCTIONS
+        is_light = height <= 2 and instructions_per_line(layout, digits, height) <= _FEW_INSTRUCTIONS
         runs_ahead = is_light and code.target.cpu == "znver4"
         lines = 1 if runs_ahead else -(-size // LINE_BYTES)
         stride = code.constant(size).ceil_div(tiles * lines)
         # Zen 3 reads a fifth faster from several pages at once. Only a tile that waits for memory has time to aim so.
-        waits = height <= _SHORT_TILE and instructions_per_line(layout, height) <= 2 * _FEW_INSTRUCTIONS
+        waits = height <= _SHORT_TILE and instructions_per_line(layout, digits, height) <= 2 * _FEW_INSTRUCTIONS
         scatters = waits and code.target.cpu == "znver3"
         further = (code.constant(_STREAMS * _PAGE_BYTES) - distance).apply("smax", 0)
 
@@ -60,11 +57,9 @@ def multiply(code: Code, layout: Layout) -> None:
 
         return prefetch
 
-    for start in code.range(0, inputs, _RUN_INPUTS):
-        count, offset = (inputs - start).apply("smin", _RUN_INPUTS), start // _RUN_INPUTS * run_bytes
-        x_run = x.viewed(F32) + (
-            start // layout.slice_inputs * code_words(layout) if layout.format.is_integer else start
-        )
+    for start in code.range(0, inputs, RUN_INPUTS):
+        count, offset = (inputs - start).apply("smin", RUN_INPUTS), start // RUN_INPUTS * run_bytes
+        x_run = x.viewed(F32) + (start // digits.inputs * digits.words if digits else start)
         ahead.set(offset + distance)
         row = code.variable(0)
         for number in code.range(0, tiles):
@@ -72,10 +67,10 @@ def multiply(code: Code, layout: Layout) -> None:
             x_tile, sums_tile = Rows(x_run + row * x_width, x_width, x_width), sums.viewed(F32) + row * layout.width
             for fixed_height, vectors in shapes.items():
                 with code.when(height.equals(fixed_height)):
-                    for first in range(0, layout.vectors, vectors):
-                        covered, prefetch = range(first, first + vectors), prefetcher(fixed_height, vectors)
+                    for first in code.range(0, layout.vectors, vectors) if vectors < layout.vectors else [0]:
+                        covered, prefetch = [first + n for n in range(vectors)], prefetcher(fixed_height, vectors)
                         tile = Tile(layout, fixed_height, covered, x_tile, count, panel + offset, sums_tile, prefetch)
-                        multiply_tile(code, tile)
+                        multiply_tile(code, tile, digits)
             row.set(row + height)
 
 
@@ -100,31 +95,34 @@ def project(
     held: Value,
     multiply_address: Value,
     gated: bool,
-    fired: Rows | None,
+    split: Rows | None,
+    listed: Rows | None,
     blocks: Rows | None,
     expression: Expression,
     **operands: Operand,
 ) -> None:
-    """y = expression(x W + b). The panels of `held` matrices take turns, and this uses the first or, if gated, two."""
-    width, sides = layout.width, 1 + gated
+    """y = expression(x W + b). The panels of `held` matrices take turns, and this uses the first or, if gated, two.
+
+    If x has been `split` into digits, its `listed` inputs are the outliers. Otherwise they are all that are not zero.
+    """
+    width, sides, dense = layout.width, 1 + gated, split or x
     columns = y.width.ceil_div(width)
     panel_bytes = inputs.ceil_div(layout.slice_inputs) * layout.slice_type.itemsize
     sums = [code.array(F32, BLOCK_ROWS * width) for _ in range(sides)]
     for task in code.range(tasks.first, tasks.last):
         (expert, first, rows), column = find_block(code, tasks, task // columns, rows_per_block, blocks), task % columns
-        is_dense = code.constant(1) > 0 if fired is None else _any_list_is_full(code, fired, first, rows)
+        is_dense = any_list_is_full(code, listed, first, rows) if listed and not split else code.constant(1) > 0
         for side in range(sides):
             number = (expert * columns + column) * held + side
             panel, bias = panels.viewed(I8) + number * panel_bytes, (biases + number * width).load(width)
             for row in code.range(0, rows):
                 (sums[side] + row * width).store(bias)
             with code.when(is_dense):
-                code.call(multiply_address, x.at(first), x.stride, rows, inputs, panel, sums[side])
-            if fired is not None:
-                with code.when(is_dense.equals(0)):
-                    for row in code.range(0, rows):
-                        lists = fired.at(first + row).viewed(I32)
-                        _multiply_fired(code, layout, x.at(first + row), lists, panel, sums[side] + row * width)
+                code.call(multiply_address, dense.at(first), dense.stride, rows, inputs, panel, sums[side])
+            if listed:
+                for row in code.range(0, rows if split else rows.like(0).where(is_dense, rows)):
+                    own = x.at(first + row), listed.at(first + row)
+                    multiply_listed(code, layout, *own, panel, sums[side] + row * width)
         store_block(code, y, first, rows, column * width, width, sums, expression, operands)
 
 
@@ -153,37 +151,3 @@ def store_block(
         for span in code.spans((y.width - start).apply("smin", width)):
             values = [span.load(side + row * width) for side in sums]
             span.store(y.at(first + row) + start, expression.evaluate(values, operands, first + row, start, span))
-
-
-def _any_list_is_full(code: Code, fired: Rows, first: Value, rows: Value) -> Value:
-    longest = code.variable(0)
-    for row in code.range(first, first + rows):
-        longest.set(longest.apply("smax", fired.at(row).viewed(I32)[0].to(I64)))
-    return longest >= fired.width - 1
-
-
-def _multiply_fired(code: Code, layout: Layout, x: Pointer, fired: Pointer, panel: Pointer, sums: Pointer) -> None:
-    """One row's product, which reads only the listed inputs' weights. It sums in the same runs as `multiply`."""
-    lanes, slice_bytes = layout.lanes, layout.slice_type.itemsize
-    count, position = fired[0].to(I64), code.variable(1)
-
-    def input_at(place: Value) -> Value:
-        return fired[place.apply("smin", count)].to(I64)
-
-    with code.loop() as finish_if:
-        finish_if(position > count)
-        run = input_at(position) // _RUN_INPUTS
-        totals = [code.variable(code.constant(0, F32, lanes)) for _ in range(layout.vectors)]
-        with code.loop() as leave_if:
-            index = input_at(position)
-            leave_if((position > count) | (index // _RUN_INPUTS > run))
-            later = panel + input_at(position + _SPARSE_PREFETCH_INPUTS) // layout.slice_inputs * slice_bytes
-            for line in range(0, slice_bytes, LINE_BYTES):
-                (later + line).prefetch()
-            slice_ = panel + index // layout.slice_inputs * slice_bytes
-            for number, total in enumerate(totals):
-                weights = float_weights(code, layout, slice_, number, index % layout.slice_inputs)
-                total.set(weights.fma(x[index], total))
-            position.set(position + 1)
-        for number, total in enumerate(totals):
-            (sums + number * lanes).store((sums + number * lanes).load(lanes) + total)

@@ -3,16 +3,22 @@
 An output's sum is always made in the same order, whatever the tile. So a row's answer has the same bits in any batch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import product
 from typing import NamedTuple
 
+from ffnserve_ir.bit_packing import chunk_codes
+
 from ..codegen.code import Code
+from ..codegen.instructions import add_byte_products, byte_pair_products, pair_products
 from ..codegen.step import Rows
-from ..codegen.values import F32, I16, I32, Pointer, Value, Variable, call, vector
+from ..codegen.values import F32, I16, I32, Pointer, Value, Variable
+from .digits import Digits
 from .packing import Layout
-from .widening import code_values, float_weights, scales_of, shortfall, zeros_of
+from .widening import Column, Index, Levels
 
 _MOST_ROWS = 6
+_SIGN_BITS, _EVEN_BYTES = -0x7F7F7F80, 0x00FF00FF
 
 
 class Tile(NamedTuple):
@@ -20,7 +26,7 @@ class Tile(NamedTuple):
 
     layout: Layout
     rows: int
-    vectors: range  # These are the panel's vectors that it covers.
+    vectors: list[Index]  # These are the panel's vectors that it covers.
     x: Rows
     inputs: Value
     slices: Pointer
@@ -28,157 +34,134 @@ class Tile(NamedTuple):
     prefetch: Callable[[], None]  # The tile calls it for each row of words that it reads.
 
     def sums_at(self, row: int, number: int) -> Pointer:
-        return self.sums + (row * self.layout.width + number * self.layout.lanes)
+        return self.sums + row * self.layout.width + self.vectors[number] * self.layout.lanes
+
+    def columns(self, code: Code, offset: Value) -> list[Column]:
+        return [Column(code, self.layout, self.slices + offset, number) for number in self.vectors]
+
+    def places(self) -> Iterator[tuple[int, int]]:
+        return product(range(self.rows), range(len(self.vectors)))
 
 
-def _registers_needed(layout: Layout, rows: int, vectors: int) -> int:
-    """They hold the sums, the weights, one input and a mask. Codes need one more, for a product or a zero."""
-    return rows * vectors + vectors + 2 + bool(layout.format.group)
-
-
-def tile_shapes(layout: Layout, registers: int) -> dict[int, int]:
+def tile_shapes(layout: Layout, digits: Digits | None, registers: int) -> dict[int, int]:
     """For each number of rows that a tile may have, the most vectors that fit in registers beside them."""
-    widths = [layout.vectors] if registers > 16 else [layout.vectors, -(-layout.vectors // 2)]
+    widths = [layout.vectors] if registers > 16 and not digits else [layout.vectors, -(-layout.vectors // 2)]
+    # The registers hold the sums, the weights, one input, and a mask or a product. fp8 needs both.
+    sums, spare = digits.parts if digits else 1, 2 + (layout.format.name == "fp8")
     return {
         rows: max(fitting)
         for rows in range(1, _MOST_ROWS + 1)
-        if (fitting := [vectors for vectors in widths if _registers_needed(layout, rows, vectors) <= registers])
+        if (fitting := [vectors for vectors in widths if (rows * sums + 1) * vectors + spare <= registers])
     }
 
 
-def instructions_per_line(layout: Layout, rows: int) -> int:
+def instructions_per_line(layout: Layout, digits: Digits | None, rows: int) -> int:
     """About how many vector instructions a tile spends on 64 bytes of weights: to widen them, and for each row."""
-    weight_vectors = 512 // layout.format.bits // layout.lanes // (2 if layout.format.is_integer else 1)
-    return weight_vectors * (rows + (4 if layout.format.is_prequantised else layout.format.bits < 32))
+    weight_vectors = 512 // layout.format.bits // layout.lanes
+    if digits:
+        return weight_vectors * digits.bits * (rows * digits.parts + 1) // 32
+    return weight_vectors * (rows + (4 if layout.format.is_quantised else layout.format.bits < 32))
 
 
-def multiply_tile(code: Code, tile: Tile) -> None:
-    if tile.layout.format.is_integer:
-        _integer_tile(code, tile)
-    elif tile.layout.format.is_prequantised:
-        _quantised_tile(code, tile)
+def multiply_tile(code: Code, tile: Tile, digits: Digits | None) -> None:
+    if digits:
+        _integer_tile(code, tile, digits)
+    elif tile.layout.format.is_quantised:
+        _fp8_tile(code, tile)
     else:
-        _float_tile(code, tile)
+        totals = _float_products(code, tile, code.constant(0), tile.inputs, code.constant(0))
+        for (row, number), total in totals.items():
+            sums = tile.sums_at(row, number)
+            sums.store(sums.load(tile.layout.lanes) + total)
 
 
-def _float_tile(code: Code, tile: Tile) -> None:
-    layout, slice_bytes = tile.layout, tile.layout.slice_type.itemsize
-    totals = _totals(code, tile, lambda row, number: code.constant(0, F32, layout.lanes))
+def _fp8_tile(code: Code, tile: Tile) -> None:
+    """Each block is summed apart, and then scaled."""
+    size = tile.layout.format.block
+    for start in code.range(0, tile.inputs, size):
+        offset = start // size * tile.layout.slice_type.itemsize
+        totals = _float_products(code, tile, start, (start + size).apply("smin", tile.inputs), offset)
+        scales = [column.scale_and_offset(0)[0] for column in tile.columns(code, offset)]
+        for (row, number), total in totals.items():
+            sums = tile.sums_at(row, number)
+            sums.store(total.fma(scales[number], sums.load(code.lanes)))
+
+
+def _float_products(code: Code, tile: Tile, start: Value, end: Value, first: Value) -> dict[tuple[int, int], Variable]:
+    """The sums for some inputs, whose rows of words follow each other from the slice that is `first` bytes in."""
+    layout = tile.layout
+    totals = {place: code.variable(code.constant(0, F32, layout.lanes)) for place in tile.places()}
     x = [tile.x.at(code.constant(row)) for row in range(tile.rows)]
-    index, offset = code.variable(0), code.variable(0)
+    index, offset = code.variable(start), code.variable(first)
     with code.loop() as leave_if:
         tile.prefetch()
         for place in range(layout.word_inputs):
-            weights = {
-                number: float_weights(code, layout, tile.slices + offset, number, place) for number in tile.vectors
-            }
-            _add_products(code, tile, totals, weights, [row + index for row in x])
+            weights = [column.unscaled(0, place) for column in tile.columns(code, offset)]
+            for row in range(tile.rows):
+                value = x[row][index].spread(layout.lanes)
+                for number, weight in enumerate(weights):
+                    totals[row, number].set(weight.fma(value, totals[row, number]))
             index.set(index + 1)
-            leave_if(index.equals(tile.inputs))
-        offset.set(offset + slice_bytes)
-    for (row, number), total in totals.items():
-        sums = tile.sums_at(row, number)
-        sums.store(sums.load(layout.lanes) + total)
+            leave_if(index.equals(end))
+        offset.set(offset + layout.width * layout.word_bits // 8)
+    return totals
 
 
-def _quantised_tile(code: Code, tile: Tile) -> None:
-    """A checkpoint's own codes are widened to floats. Each group is summed apart, and then scaled."""
-    layout, lanes, weight_format = tile.layout, code.lanes, tile.layout.format
-    x = [tile.x.at(code.constant(row)) for row in range(tile.rows)]
-    for group in code.range(0, tile.inputs.ceil_div(weight_format.group)):
-        slice_ = tile.slices + group * layout.slice_type.itemsize
-        zeros = {number: zeros_of(code, layout, slice_, number).to(F32) for number in tile.vectors}
-        totals = _totals(code, tile, lambda row, number: code.constant(0, F32, lanes))
-        index, offset = code.variable(group * weight_format.group), code.variable(0)
-        end = (index + weight_format.group).apply("smin", tile.inputs)
-        with code.loop() as leave_if:
+def _integer_tile(code: Code, tile: Tile, digits: Digits) -> None:
+    """Each group of inputs is summed exactly, and then scaled. A step is whole groups, and whole chunks of codes."""
+    layout, form, lanes = tile.layout, tile.layout.format, code.lanes
+    step = max(digits.inputs, chunk_codes(form.bits))
+    for number in code.range(0, tile.inputs.ceil_div(step)):
+        steps = form.block // step
+        columns, within = tile.columns(code, number // steps * layout.slice_type.itemsize), number % steps
+        for _ in range(step * form.bits // 32):
             tile.prefetch()
-            words = slice_.viewed(I16 if weight_format.exponent_bits else I32) + offset
-            for place in range(layout.word_inputs):
-                weights = {
-                    number: code_values(code, layout, (words + number * lanes).load(lanes), place, zeros[number])
-                    for number in tile.vectors
-                }
-                _add_products(code, tile, totals, weights, [row + index for row in x])
-                index.set(index + 1)
-                leave_if(index.equals(end))
-            offset.set(offset + layout.width)
-        for number in tile.vectors:
-            scales = scales_of(code, layout, slice_, number) * shortfall(layout)
-            for row in range(tile.rows):
-                sums = tile.sums_at(row, number)
-                sums.store(totals[row, number].fma(scales, sums.load(lanes)))
-
-
-def _add_products(
-    code: Code, tile: Tile, totals: dict[tuple[int, int], Variable], weights: dict[int, Value], x: list[Pointer]
-) -> None:
-    for row in range(tile.rows):
-        value = x[row].load().spread(tile.layout.lanes)
-        for number in tile.vectors:
-            totals[row, number].set(weights[number].fma(value, totals[row, number]))
-
-
-def code_words(layout: Layout) -> int:
-    """A rounded group of inputs takes this many words: its 16-bit pairs, their scale and their negated sum."""
-    return layout.format.group // 2 + 2
-
-
-def pair_order(layout: Layout) -> list[int]:
-    """The order of a group's inputs in those pairs. One shift and mask takes a weight from each half of a word."""
-    half = layout.word_inputs // 2
-    starts = range(0, layout.format.group, layout.word_inputs)
-    return [start + place + side * half for start in starts for place in range(half) for side in (0, 1)]
-
-
-def _integer_tile(code: Code, tile: Tile) -> None:
-    layout, lanes = tile.layout, code.lanes
-    bits, pairs, places = layout.format.bits, layout.format.group // 2, layout.word_inputs // 2
-    pair_mask, slice_bytes = ((1 << bits) - 1) * 0x10001, layout.slice_type.itemsize
-    for group in code.range(0, tile.inputs.ceil_div(layout.format.group)):
-        slice_ = tile.slices + group * slice_bytes
-        x = [(tile.x.at(code.constant(row)) + group * code_words(layout)).viewed(I32) for row in range(tile.rows)]
-        totals = _zero_terms(code, tile, slice_, [row[pairs + 1] for row in x])
-        index, offset = code.variable(0), code.variable(0)
-        with code.loop() as leave_if:
-            tile.prefetch()
-            for place in range(places):
-                words = {number: (slice_.viewed(I32) + offset + number * lanes).load(lanes) for number in tile.vectors}
-                weights = {number: (words[number] >> (place * bits)) & pair_mask for number in tile.vectors}
+        for start in range(0, step, digits.inputs):
+            group = (number * (step // digits.inputs) + start // digits.inputs) * digits.words
+            x = [(tile.x.at(code.constant(row)) + group).viewed(I32) for row in range(tile.rows)]
+            quads = range(start // 4, (start + digits.inputs) // 4)
+            totals = _integer_products(code, tile, digits, x, columns, quads, within * (step * form.bits // 32))
+            for place, column in enumerate(columns):
+                scale, offset = column.scale_and_offset((within * step + start) // form.group)
                 for row in range(tile.rows):
-                    pair = x[row][index].spread(lanes)
-                    for number in tile.vectors:
-                        totals[row, number].set(totals[row, number] + _pair_products(code, weights[number], pair))
-                index.set(index + 1)
-                # A test after every pair stops LLVM from reordering across pairs. Only one row has registers for that.
-                if tile.rows > 1 or place == places - 1:
-                    leave_if(index.equals(pairs))
-            offset.set(offset + layout.width)
-        for number in tile.vectors:
-            scales = scales_of(code, layout, slice_, number)
-            for row in range(tile.rows):
-                sums, scale = tile.sums_at(row, number), x[row].viewed(F32)[pairs]
-                sums.store((totals[row, number].to(F32) * scales).fma(scale, sums.load(lanes)))
+                    (x_scale, x_sum, _), sums = digits.extras(x[row]), tile.sums_at(row, place)
+                    total = (totals[row, place].to(F32) * scale).fma(x_scale[0], sums.load(lanes))
+                    sums.store(total if offset is None else offset.fma(x_sum[0], total))
 
 
-def _zero_terms(code: Code, tile: Tile, slice_: Pointer, negated_sums: list[Value]) -> dict[tuple[int, int], Variable]:
-    """Codes are multiplied as they are stored, so a group's total starts at minus its zero times the inputs' sum."""
-    layout, lanes = tile.layout, code.lanes
-    if (zero := layout.format.zero) is not None:
-        return _totals(code, tile, lambda row, _: (negated_sums[row] * zero).spread(lanes))
-    zeros = {number: zeros_of(code, layout, slice_, number) for number in tile.vectors}
-    return _totals(code, tile, lambda row, number: zeros[number] * negated_sums[row])
-
-
-def _totals(code: Code, tile: Tile, first: Callable[[int, int], Value]) -> dict[tuple[int, int], Variable]:
-    return {(row, number): code.variable(first(row, number)) for row in range(tile.rows) for number in tile.vectors}
-
-
-def _pair_products(code: Code, left: Value, right: Value) -> Value:
-    """Each 32-bit lane holds two 16-bit integers, and becomes the sum of their two products."""
-    left, right, lanes = left.viewed(I16), right.viewed(I16), code.lanes
-    if code.target.is_x86:  # With VNNI, LLVM joins this and the addition after it into one instruction.
-        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
-        return Value(code.builder, call(code.builder, f"llvm.x86.{name}", vector(I32, lanes), left.node, right.node))
-    products = left.to(I32) * right.to(I32)
-    return products.shuffled(range(0, 2 * lanes, 2)) + products.shuffled(range(1, 2 * lanes, 2))
+def _integer_products(
+    code: Code, tile: Tile, digits: Digits, x: list[Pointer], columns: list[Column], quads: range, first_word: Value
+) -> dict[tuple[int, int], Value]:
+    """One group's sums. Each digit has its own until they are joined, where any overflow on the way cancels."""
+    lanes, levels = code.lanes, Levels.of(tile.layout.format)
+    is_narrow = digits.bits == 8 and not code.target.sums_bytes
+    # This many quads' products fit in 16 bits.
+    narrow_quads = 2**15 // (2 * 128 * max(levels.bytes))
+    zero = code.constant(0, I32, lanes)
+    totals = {(row, number, digit): zero for row, number in tile.places() for digit in range(digits.parts)}
+    narrow: dict[tuple[int, int, int], Value] = {}
+    if levels.lowest or digits.is_signed:
+        totals |= {(row, number, 0): digits.extras(x[row])[2][0].spread(lanes) for row, number in tile.places()}
+    for count, quad in enumerate(quads):
+        words = [column.quad(quad, first_word) for column in columns]
+        words = [each ^ _SIGN_BITS for each in words] if digits.is_signed else words
+        for half in range(digits.bits // 8):
+            weights = words if digits.bits == 8 else [(each >> 8 * half) & _EVEN_BYTES for each in words]
+            for row, digit in product(range(tile.rows), range(digits.parts)):
+                inputs = x[row][digit * digits.digit_words + count * digits.bits // 8 + half].spread(lanes)
+                for number, weight in enumerate(weights):
+                    key = row, number, digit
+                    if is_narrow:
+                        pairs = byte_pair_products(code, weight, inputs)
+                        narrow[key] = narrow[key] + pairs if key in narrow else pairs
+                    elif digits.bits == 8:
+                        totals[key] = add_byte_products(code, totals[key], weight, inputs)
+                    else:
+                        totals[key] = totals[key] + pair_products(code, weight, inputs)
+        if is_narrow and (quad == quads[-1] or (count + 1) % narrow_quads == 0):
+            ones = code.constant(1, I16, 2 * lanes)
+            totals = {key: total + pair_products(code, narrow.pop(key), ones) for key, total in totals.items()}
+    return {
+        place: sum((totals[*place, n] << n * digits.bits for n in range(1, digits.parts)), totals[*place, 0])
+        for place in tile.places()
+    }

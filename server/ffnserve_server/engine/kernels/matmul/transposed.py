@@ -10,9 +10,9 @@ from ..codegen.code import Code
 from ..codegen.step import Rows, Tasks
 from ..codegen.values import F32, I8, I16, I32, Pointer, Value
 from ..expression import Expression, Operand
-from .packing import PANEL_VECTORS, Layout
-from .projection import BLOCK_ROWS, LINE_BYTES, find_block, store_block
-from .widening import code_values, float_weights, scales_of, shortfall, zeros_of
+from .packing import LINE_BYTES, PANEL_VECTORS, Layout
+from .projection import BLOCK_ROWS, find_block, store_block
+from .widening import Column
 
 # The small panel has this many of the matrix's outputs, so that it stays in the first cache.
 _RUN_OUTPUTS = 128
@@ -89,22 +89,17 @@ def _widen(
     code: Code, layout: Layout, panel: Pointer, start: Value, inputs: Value, to_next_panel: Value, widened: Pointer
 ) -> None:
     """Writes a panel's weights for some inputs as a panel of float32, and prefetches the next panel's."""
-    lanes, weight_format = layout.lanes, layout.format
+    slice_bytes = layout.slice_type.itemsize
+    share = -(-slice_bytes * layout.word_inputs // layout.slice_inputs)
     for offset in code.range(0, inputs, layout.word_inputs):
-        slice_ = panel + (start + offset) // layout.slice_inputs * layout.slice_type.itemsize
+        slice_ = panel + (start + offset) // layout.slice_inputs * slice_bytes
         word = (start + offset) % layout.slice_inputs // layout.word_inputs
-        words = slice_.viewed(I16 if layout.word_bits == 16 else I32) + word * layout.width
-        for line in range(0, layout.width * layout.word_bits // 8, LINE_BYTES):
-            (words.viewed(I8) + to_next_panel + line).prefetch()
-        for number in range(layout.vectors):
-            if weight_format.group:
-                codes, zeros = (words + number * lanes).load(lanes), zeros_of(code, layout, slice_, number).to(F32)
-                scales = scales_of(code, layout, slice_, number) * shortfall(layout)
-                places = [code_values(code, layout, codes, n, zeros) * scales for n in range(layout.word_inputs)]
-            else:
-                places = [float_weights(code, layout, slice_, number, n) for n in range(layout.word_inputs)]
-            for place, weights in enumerate(places):
-                (widened + (offset + place) * layout.width + number * lanes).store(weights)
+        for line in range(0, share, LINE_BYTES):
+            (slice_ + to_next_panel + word * share + line).prefetch()
+        for number in code.range(0, layout.vectors):
+            column = Column(code, layout, slice_, number)
+            for place, weights in enumerate([column.weights(word, n) for n in range(layout.word_inputs)]):
+                (widened + (offset + place) * layout.width + number * layout.lanes).store(weights)
 
 
 def _transposed(square: list[Value]) -> list[Value]:
