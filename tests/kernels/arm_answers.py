@@ -42,4 +42,4 @@ if __name__ == "__main__":
         assert model.engine == "kernels", folder.name
         found |= {f"{folder.name} {key}": y for key, y in answers(model)}
     np.savez(sys.argv[2], **found)
-    print(Target.host().triple, Target.host().cpu)
+    print(Target.host().triple, Target.host().cpu, Target.host().sums_bytes)

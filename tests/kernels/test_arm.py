@@ -20,6 +20,7 @@ from ffnserve_ir.weight_formats import FORMATS
 from ffnserve_models import GMLP, Block, FeedForward, MixtureOfExperts, Routing
 from ffnserve_models.readers.sources.files import Files
 from ffnserve_server.engine import row_errors
+from tests.kernels.test_quantised import FORMS, with_codes
 from tests.support import ROOT, Function, randomised
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -105,6 +106,8 @@ def export_every_kind(repository):
     for precision in FORMATS:
         block = randomised(Block(FeedForward(70, 133, "swiglu"), "rms"))
         export(block, repository / precision, precision=precision)
+    for name, form in FORMS.items():
+        export(with_codes(FeedForward(300, 133, "swiglu"), form), repository / f"codes-{name.replace(' ', '-')}")
     for name in ("top-k", "scope"):
         export_checkpoint(Files(str(ROOT / "tests/export/sparse_coders"), name), repository / name)
 
@@ -114,7 +117,7 @@ def test_every_kind_of_layer_gives_this_hosts_answers_on_arm(arm_python, tmp_pat
     export_every_kind(repository)
     output_of(sys.executable, ANSWERS, repository, tmp_path / "host.npz")
     target = output_of(*command, ANSWERS, repository, tmp_path / "arm.npz", env=variables)
-    assert target.split() == ["aarch64-unknown-linux-gnu", "neoverse-n1"]
+    assert target.split() == ["aarch64-unknown-linux-gnu", "neoverse-n1", "True"]
     with np.load(tmp_path / "host.npz") as host, np.load(tmp_path / "arm.npz") as arm:
         assert host.files == arm.files
         errors = {key: row_errors(arm[key], host[key]).max() for key in host}

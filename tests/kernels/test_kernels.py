@@ -23,6 +23,7 @@ from ffnserve_server.engine import row_errors
 from ffnserve_server.engine.kernels.codegen.compiler import Compiler
 from ffnserve_server.engine.kernels.codegen.target import Target
 from ffnserve_server.engine.pool import Pool
+from tests.kernels import test_quantised
 from tests.kernels.rig import (
     HOST,
     NEON,
@@ -43,11 +44,6 @@ WIDTHS = st.sampled_from([5, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129, 511, 512, 
 TOKENS = st.sampled_from([1, 2, 6, 7, 25, 96, 97, 200]) | st.integers(1, 20)
 THREADS, SIDES = st.integers(1, 5), st.sampled_from(["first", "last"])
 FLOATS = [name for name, row in FORMATS.items() if not row.is_quantised]
-
-
-def tolerance(storage):
-    """The reference has the stored weights, so only an integer format's 16-bit inputs add to fp32's error."""
-    return 3e-4 if FORMATS[storage].is_quantised else 1e-5
 
 
 @st.composite
@@ -82,7 +78,7 @@ def test_any_block_matches_float64_with_its_neurons_and_edits(target, storage, b
             (run(layer, x, **setting([place], [3.0])), edited),
         ]
     for actual, function in found:
-        assert row_errors(actual, in_float64(function, x)).max() < tolerance(storage)
+        assert row_errors(actual, in_float64(function, x)).max() < 1e-5
     (up, _), (down, _) = (layer.matrices[name, False](0) for name in ("up_proj", "down_proj"))
     neuron = place % d_ff
     assert np.allclose(up.row(neuron), exact.mlp.up_proj.weight[neuron].detach(), rtol=1e-6, atol=0)
@@ -96,7 +92,7 @@ def test_the_narrowest_layers_stay_in_bounds(target, widths):
     for storage in FORMATS:
         with rigged(TARGETS[target]):
             layer, exact = on_kernels(mlp, storage)
-            assert row_errors(run(layer, x), in_float64(exact, x)).max() < tolerance(storage)
+            assert row_errors(run(layer, x), in_float64(exact, x)).max() < 1e-5
 
 
 @st.composite
@@ -220,6 +216,8 @@ def test_every_kernel_compiles_for_neon(monkeypatch):
             on_kernels(mixture, "bf16")
         gmlp = next(convert_gmlp(GMLP(8, 16, 4, attention_dim=4), Options()))
         compiled(gmlp.graph, Tensors(gmlp.converter.tensors), is_sequence=True)
+    with rigged(NEON._replace(features=NEON.features | {"dotprod"})):
+        test_quantised.on_kernels(test_quantised.with_codes(FeedForward(8, 8), test_quantised.FORMS["IQ4_XS"]))
     aarch64 = (183).to_bytes(2, "little")
     assert len(objects) > 30
     assert all(code[:4] == b"\x7fELF" and code[18:20] == aarch64 for code in objects)

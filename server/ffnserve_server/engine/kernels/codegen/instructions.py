@@ -49,3 +49,9 @@ def look_up_bytes(code: Code, table: Sequence[int], indices: Value) -> Value:
             found = found.like(entry).where(indices.equals(index), found)
         return found.viewed(I32)
     return _intrinsic(name, indices.type, entries, indices).viewed(I32)
+
+
+def settled(code: Code, total: Value) -> Value:
+    """The same vector, made here and now. LLVM would otherwise regroup a long integer sum, and run out of registers."""
+    signature, register = ir.FunctionType(total.type, [total.type]), "v" if code.target.is_x86 else "w"
+    return Value(code.builder, code.builder.asm(signature, "", f"={register},0", [total.node], side_effect=True))

@@ -28,9 +28,11 @@ MULTIPLY_PARAMETERS = (ADDRESS, I64, I64, I64, ADDRESS, ADDRESS)
 def multiply(code: Code, layout: Layout, digits: Digits | None) -> None:
     """Adds x [rows, inputs] times one panel to sums [rows, layout.width]. With `digits`, x has been split."""
     x, x_width, rows, inputs, panel, sums = code.arguments
-    shapes, slice_bytes = tile_shapes(layout, digits, code.target.registers), layout.slice_type.itemsize
+    shapes, slice_bytes = tile_shapes(layout, digits, code.target), layout.slice_type.itemsize
     run_bytes = RUN_INPUTS // layout.slice_inputs * slice_bytes
-    tiles = rows.ceil_div(max(shapes))
+    # Tiles share the rows evenly. Only the tallest shape may have no shape that is one row shorter.
+    tallest, shared = max(shapes), max(height for height in shapes if height == 1 or height - 1 in shapes)
+    tiles = rows // tallest + (rows % tallest).ceil_div(shared)
     # The first tile to read a run would wait for memory, and the others would leave memory idle. So each tile fetches
     # its share of the next run. A lone tile that reads whole slices only fetches a little way ahead of itself.
     whole_rows = max((height for height, vectors in shapes.items() if vectors == layout.vectors), default=0)
@@ -41,7 +43,7 @@ def multiply(code: Code, layout: Layout, digits: Digits | None) -> None:
         size = slice_bytes * vectors // layout.vectors // layout.slice_words
         # On Zen 4, a lone tile with almost no arithmetic runs ahead by itself, and more requests only crowd the queue.
         # On Zen 5 the same thrift costs up to half the speed.
-        is_light = height <= 2 and instructions_per_line(layout, digits, height) <= _FEW_INSTRUCTIONS
+        is_light = not digits and height <= 2 and instructions_per_line(layout, digits, height) <= _FEW_INSTRUCTIONS
         runs_ahead = is_light and code.target.cpu == "znver4"
         lines = 1 if runs_ahead else -(-size // LINE_BYTES)
         stride = code.constant(size).ceil_div(tiles * lines)
@@ -64,6 +66,7 @@ def multiply(code: Code, layout: Layout, digits: Digits | None) -> None:
         row = code.variable(0)
         for number in code.range(0, tiles):
             height = (rows - row) // (tiles - number)
+            height = height if shared == tallest else height.like(tallest).where(rows - row >= tallest, height)
             x_tile, sums_tile = Rows(x_run + row * x_width, x_width, x_width), sums.viewed(F32) + row * layout.width
             for fixed_height, vectors in shapes.items():
                 with code.when(height.equals(fixed_height)):

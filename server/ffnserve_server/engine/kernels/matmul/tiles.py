@@ -10,14 +10,15 @@ from typing import NamedTuple
 from ffnserve_ir.bit_packing import chunk_codes
 
 from ..codegen.code import Code
-from ..codegen.instructions import add_byte_products, byte_pair_products, pair_products
+from ..codegen.instructions import add_byte_products, byte_pair_products, pair_products, settled
 from ..codegen.step import Rows
+from ..codegen.target import Target
 from ..codegen.values import F32, I16, I32, Pointer, Value, Variable
 from .digits import Digits
 from .packing import Layout
 from .widening import Column, Index, Levels
 
-_MOST_ROWS = 6
+_MOST_ROWS, _TALL_SUMS = 6, 24
 _SIGN_BITS, _EVEN_BYTES = -0x7F7F7F80, 0x00FF00FF
 
 
@@ -43,16 +44,20 @@ class Tile(NamedTuple):
         return product(range(self.rows), range(len(self.vectors)))
 
 
-def tile_shapes(layout: Layout, digits: Digits | None, registers: int) -> dict[int, int]:
+def tile_shapes(layout: Layout, digits: Digits | None, target: Target) -> dict[int, int]:
     """For each number of rows that a tile may have, the most vectors that fit in registers beside them."""
-    widths = [layout.vectors] if registers > 16 and not digits else [layout.vectors, -(-layout.vectors // 2)]
+    widths = [layout.vectors] if target.registers > 16 and not digits else [layout.vectors, -(-layout.vectors // 2)]
     # The registers hold the sums, the weights, one input, and a mask or a product. fp8 needs both.
     sums, spare = digits.parts if digits else 1, 2 + (layout.format.name == "fp8")
-    return {
+    shapes = {
         rows: max(fitting)
         for rows in range(1, _MOST_ROWS + 1)
-        if (fitting := [vectors for vectors in widths if (rows * sums + 1) * vectors + spare <= registers])
+        if (fitting := [vectors for vectors in widths if (rows * sums + 1) * vectors + spare <= target.registers])
     }
+    if digits and target.sums_bytes and target.cpu == "znver4":
+        # There, a tall tile of one vector is fastest: it unpacks each code least often, and loads are to spare.
+        return {rows: shapes[rows] for rows in range(1, 5)} | {_TALL_SUMS // sums: 1}
+    return shapes
 
 
 def instructions_per_line(layout: Layout, digits: Digits | None, rows: int) -> int:
@@ -153,11 +158,11 @@ def _integer_products(
                     key = row, number, digit
                     if is_narrow:
                         pairs = byte_pair_products(code, weight, inputs)
-                        narrow[key] = narrow[key] + pairs if key in narrow else pairs
+                        narrow[key] = settled(code, narrow[key] + pairs if key in narrow else pairs)
                     elif digits.bits == 8:
                         totals[key] = add_byte_products(code, totals[key], weight, inputs)
                     else:
-                        totals[key] = totals[key] + pair_products(code, weight, inputs)
+                        totals[key] = settled(code, totals[key] + pair_products(code, weight, inputs))
         if is_narrow and (quad == quads[-1] or (count + 1) % narrow_quads == 0):
             ones = code.constant(1, I16, 2 * lanes)
             totals = {key: total + pair_products(code, narrow.pop(key), ones) for key, total in totals.items()}
