@@ -47,6 +47,8 @@ JUDGES = {
     "lfm2": ({"": "layers"}, "ffn_norm", "feed_forward", "feed_forward"),
     **dict.fromkeys(("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe", "minimax_m2", "phimoe"), LLAMA),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe", "gpt_oss"), LLAMA),
+    **dict.fromkeys(("deepseek_v32", "glm4_moe_lite", "glm_moe_dsa", "qwen3_5_moe_text", "qwen3_vl_moe_text"), LLAMA),
+    "granitemoehybrid": (*LLAMA[:2], "shared_mlp", "shared_mlp"),
     "granitemoe": (*LLAMA[:2], "block_sparse_moe", "block_sparse_moe"),
     "llama4_text": (*LLAMA[:2], "feed_forward", "feed_forward"),
 }
@@ -74,6 +76,7 @@ _GROUPS = {
 _LINEAR_ATTENTION = {
     f"linear_{size}": 2 for size in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
 }
+_INDEXER = {"index_head_dim": 8, "index_n_heads": 2}
 _LLAMA4 = {"num_experts_per_tok": 2, "interleave_moe_layer_step": 2, "head_dim": 8}
 _SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
 # What else a small model of each family needs.
@@ -85,6 +88,8 @@ NEEDS = {
     "gptj": {"rotary_dim": 4},
     "gpt_neo": {"num_layers": 3, "attention_types": [[["global"], 3]]},
     "granite": {"residual_multiplier": 0.22},
+    "granitemoehybrid": {"residual_multiplier": 0.22, "num_local_experts": 0, "shared_intermediate_size": 20}
+    | {"layer_types": ["full_attention"] * 3, "mamba_n_heads": 2},
     "gemma4_text": {"vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 0},
 }
 # None of these is its family's default. Where a family can mix dense layers in, it does.
@@ -100,12 +105,22 @@ MIXTURES = {
     | _LATENT,
     "deepseek_v3": {"num_experts_per_tok": 3} | _GROUPS | _LATENT,
     "glm4_moe": {"num_experts_per_tok": 3, "norm_topk_prob": False} | _GROUPS,
+    "deepseek_v32": {"num_experts_per_tok": 3} | _GROUPS | _LATENT | _INDEXER,
+    "glm4_moe_lite": {"num_experts_per_tok": 3, "norm_topk_prob": False} | _GROUPS | _LATENT,
+    "glm_moe_dsa": {"num_experts_per_tok": 3} | _GROUPS | _LATENT | _INDEXER,
+    "qwen3_5_moe_text": {"num_experts_per_tok": 3} | NEEDS["qwen3_5_text"],
+    "qwen3_vl_moe_text": {"num_experts_per_tok": 3, "decoder_sparse_step": 2},
     "minimax_m2": {"num_experts_per_tok": 3, "head_dim": 8},
     "gpt_oss": {"num_experts_per_tok": 3, "swiglu_limit": 0.9, "swiglu_alpha": 1.3},
     "llama4_text": _LLAMA4,
     "llama4": _LLAMA4,
     "phimoe": {"router_jitter_noise": 0.2},
 }
+# With these settings, a dense family has a mixture, which transformers spreads over several modules of the layer.
+SPREAD_MIXTURES = [
+    ("granitemoehybrid", {"num_local_experts": 16, "num_experts_per_tok": 3}),
+    ("gemma4_text", {"enable_moe_block": True, "top_k_experts": 3}),
+]
 
 
 def small_config(model_type, **settings):
@@ -143,6 +158,8 @@ def judged_layers(model):
         block_start = {None: "post_attention_layernorm", 1: block_start, 2: "ln_mlp"}[config.num_ln_in_parallel_attn]
     elif config.model_type == "stablelm" and config.use_parallel_residual:
         block_start = "input_layernorm"
+    elif getattr(config, "enable_moe_block", False):
+        mlp_start, mlp_end = "router", "post_feedforward_layernorm"
     for stack, path in stacks.items():
         for number, layer in enumerate(inner.get_submodule(path)):
             layer = layer.layer[-1] if config.model_type == "t5" else layer
@@ -167,11 +184,12 @@ def observe(model, **inputs):
     """{(layer, part): (input, output)}, from one ordinary forward pass."""
     seen, hooks = defaultdict(lambda: [None, None]), []
 
-    def watch(module, key, side):
+    def watch(module, key, side, takes=None, adds=False):
         def record(_, arguments, output):
-            value = (arguments, output)[side]
+            value = (arguments, output)[side if takes is None else takes]
             value = value[0] if isinstance(value, tuple) else value
-            seen[key][side] = value.detach().reshape(-1, value.shape[-1]).numpy().copy()
+            value = value.detach().reshape(-1, value.shape[-1]).numpy().copy()
+            seen[key][side] = seen[key][side] + value if adds else value
 
         hooks.append(module.register_forward_hook(record))
 
@@ -179,7 +197,11 @@ def observe(model, **inputs):
         watch(block_start, (name, "block"), 0)
         watch(layer, (name, "block"), 1)
         watch(mlp_start, (name, "mlp"), 0)
-        watch(mlp_end, (name, "mlp"), 1)
+        # Gemma 4 sums its branches on the way into a norm, and Granite 4 adds its shared experts to the routed ones.
+        has_two = model.config.model_type == "granitemoehybrid" and model.config.num_local_experts
+        if has_two:
+            watch(layer.block_sparse_moe, (name, "mlp"), 1)
+        watch(mlp_end, (name, "mlp"), 1, takes=0 if getattr(layer, "enable_moe_block", False) else None, adds=has_two)
     with torch.no_grad():
         model(**inputs)
     for hook in hooks:

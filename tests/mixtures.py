@@ -21,7 +21,7 @@ def clear_of_ties(module, x):
     mixture, rows = split(module, x)
     if not isinstance(mixture, MixtureOfExperts):
         return np.ones(len(rows), bool)
-    return (mixture.router.margin(mixture.router(rows)) > TIE_MARGIN).numpy()
+    return (mixture.router.margin(mixture._logits(rows)) > TIE_MARGIN).numpy()
 
 
 @torch.no_grad()

@@ -29,7 +29,7 @@ def capture(source: str, text: str, layer: str, part: str) -> tuple[list[str], A
     chosen = select_layers(list(places), layer)
     if len(chosen) > 1:
         raise ValueError(f"--layer is {layer}; name one layer")
-    prefix, stack, projections, _ = places[chosen[0]]
+    prefix, stack, projections, is_mixture = places[chosen[0]]
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(**location)
     ids = tokenizer(text)["input_ids"]
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", len(ids))
@@ -45,7 +45,8 @@ def capture(source: str, text: str, layer: str, part: str) -> tuple[list[str], A
     def stop(_: object, arguments: tuple[torch.Tensor, ...]) -> None:
         raise _CapturedError(arguments[0].reshape(len(ids), -1).numpy())
 
-    entrance = family.input_norm if part == "block" and family.input_norm else projections.up
+    first = projections.up.partition(".")[0] if is_mixture else projections.up  # A router may have a norm of its own.
+    entrance = family.input_norm if part == "block" and family.input_norm else first
     model.get_submodule(prefix + entrance).register_forward_pre_hook(stop)
     try:
         with torch.no_grad():

@@ -31,7 +31,13 @@ SUPPORTED = [*FAMILIES, *WRAPPERS]
 def family_to_offload(config: Any) -> Family:
     if config.model_type not in SUPPORTED:
         raise ValueError(f"cannot offload a {config.model_type} model; supported are {', '.join(SUPPORTED)}")
-    return family_of(config.to_dict(), "the model")
+    family = family_of(config.to_dict(), "the model")
+    if family.mixture and not family.mixture.has_module:
+        raise ValueError(
+            f"cannot offload a {config.model_type} mixture of experts, since transformers spreads it over several "
+            "modules of each layer; it can be served, and called with Client.transform"
+        )
+    return family
 
 
 class Mlp(NamedTuple):

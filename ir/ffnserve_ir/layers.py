@@ -48,17 +48,22 @@ def mixture(
     project: Project,
     has_shared: bool,
     has_shared_gate: bool,
+    norm: Callable[[str, str], str] = lambda place, x: x,
 ) -> tuple[str, list[Hidden]]:
-    """Its output and its hidden layer. `project` is given the choices too for a routed expert's matrix."""
-    choices = builder.add(route, project("mlp.router", x))
-    hidden = [neurons(builder, activation, project, x, choices)]
+    """Its output and its hidden layer. `project` is given the choices too for a routed expert's matrix.
+
+    `norm` adds the norm that a branch has at its input or its output, if any.
+    """
+    choices = builder.add(route, project("mlp.router", norm("router_input", x)))
+    hidden = [neurons(builder, activation, project, norm("routed_input", x), choices)]
     y = builder.add(Combine(not route.routing.weigh_inputs), project("down_proj", hidden[0].value, choices), choices)
+    y = norm("routed_output", y)
     if has_shared:
-        hidden.append(neurons(builder, activation, project, x))
+        hidden.append(neurons(builder, activation, project, norm("shared_input", x)))
         shared = project("down_proj", hidden[1].value)
         if has_shared_gate:
             shared = builder.apply("mul", shared, builder.apply("sigmoid", project("mlp.shared_gate", x)))
-        y = builder.apply("add", y, shared)
+        y = builder.apply("add", y, norm("shared_output", shared))
     return y, hidden
 
 

@@ -21,7 +21,7 @@ from ffnserve_server.core.model import Model
 from ffnserve_server.engine import open_device, row_errors
 from ffnserve_server.engine.kernels.codegen.compiler import Compiler
 from ffnserve_server.engine.kernels.matmul.linear import Linear
-from tests.judges import MIXTURES, observe, small_model
+from tests.judges import MIXTURES, SPREAD_MIXTURES, observe, small_model
 from tests.mixtures import clear_of_ties
 from tests.support import command, computed, editing_manifest, hosted, randomised, row_error, rows
 
@@ -32,9 +32,9 @@ def on_each_engine(folder, x):
     return [Model(folder, open_device("cpu", 2, engine=engine)).whole.run(x) for engine in ENGINES]
 
 
-@pytest.mark.parametrize("model_type", MIXTURES)
-def test_every_family_is_served_as_transformers_computes_it(tmp_path, model_type):
-    model = small_model(model_type)
+@pytest.mark.parametrize(("model_type", "settings"), [*((name, {}) for name in MIXTURES), *SPREAD_MIXTURES], ids=str)
+def test_every_family_is_served_as_transformers_computes_it(tmp_path, model_type, settings):
+    model = small_model(model_type, **settings)
     model.save_pretrained(tmp_path / "source")
     files, seen = Files(str(tmp_path / "source")), observe(model, input_ids=torch.arange(2, 50)[None])
     export_checkpoint(files, tmp_path / "m")

@@ -16,7 +16,7 @@ from ffnserve.offloading.swapping import SUPPORTED
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_models.readers.checkpoint import Checkpoint
 from ffnserve_models.readers.sources.files import Files
-from tests.judges import observe, sample_inputs, small_config, small_model
+from tests.judges import SPREAD_MIXTURES, observe, sample_inputs, small_config, small_model
 from tests.quick import command_in_process
 from tests.support import DISTILGPT2, GRANITE, MINILM, SMOL, TEXT, hosted, randomised, row_error
 
@@ -97,6 +97,12 @@ def test_every_supported_family_is_swapped_in_the_right_place(tmp_path, model_ty
     for remote in (model, load_offloaded(tmp_path, client, "m")):
         assert remote.num_parameters() == model.num_parameters() < size
         assert row_error(remote(**inputs)[0].numpy(), local) < 1e-5
+
+
+@pytest.mark.parametrize(("model_type", "settings"), SPREAD_MIXTURES, ids=str)
+def test_a_mixture_that_is_spread_over_its_layer_is_refused(model_type, settings):
+    with pytest.raises(ValueError, match="spreads it over several modules"):
+        offload(small_model(model_type, **settings), None, "m")
 
 
 @torch.no_grad()

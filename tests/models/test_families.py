@@ -1,15 +1,17 @@
 import json
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
 from ffnserve_models.readers.checkpoint import Checkpoint
 from ffnserve_models.readers.families.table import FAMILIES, WRAPPERS
 from ffnserve_models.readers.sources.files import Files
-from tests.judges import MIXTURES, judged_layers, observe, sample_inputs, small_model, text_model
+from tests.judges import MIXTURES, SPREAD_MIXTURES, judged_layers, observe, sample_inputs, small_model, text_model
 from tests.support import computed, row_error
 
 VARIANTS = [
@@ -25,6 +27,9 @@ VARIANTS = [
     ("falcon", {"new_decoder_architecture": True}),
     ("falcon", {"new_decoder_architecture": True, "num_ln_in_parallel_attn": 1}),
     ("gemma4_text", {"hidden_size_per_layer_input": 4}),
+    *SPREAD_MIXTURES,
+    *((name, settings | {"save_original_format": False}) for name, settings in SPREAD_MIXTURES),
+    ("qwen3_vl_moe", {"save_original_format": False}),
     ("ernie4_5", {"use_bias": True}),
     ("nemotron", {"mlp_bias": True}),
     ("deepseek_v2", {"topk_method": "greedy", "norm_topk_prob": True}),
@@ -40,12 +45,20 @@ SHAPES = {
     *("encoder_ffn_dim", "decoder_ffn_dim", "intermediate_size", "intermediate_size_mlp", "moe_intermediate_size"),
     *("shared_expert_intermediate_size", "mlp_ratio", "use_double_wide_mlp", "kv_sharing_modes"),
     *("block_auto_adjust_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of"),
-    *("first_k_dense_replace", "mlp_only_layers", "decoder_sparse_step", "moe_layers"),
+    *("first_k_dense_replace", "mlp_only_layers", "decoder_sparse_step", "moe_layers", "mlp_layer_types"),
+    "shared_intermediate_size",
 }
 # These concern attention or training, or change only the order of the work.
 ELSEWHERE = {
     *("num_attention_heads", "n_head", "n_heads", "encoder_attention_heads", "decoder_attention_heads", "is_decoder"),
-    *("add_cross_attention", "layer_types", "use_sliding_window", "multi_query", "chunk_size_feed_forward"),
+    *(
+        "add_cross_attention",
+        "layer_types",
+        "layers_block_type",
+        "use_sliding_window",
+        "multi_query",
+        "chunk_size_feed_forward",
+    ),
     *("drop_path_rate", "layerscale_value", "router_jitter_noise", "input_jitter_noise", "attribute_map"),
 }
 # And these change nothing that the block or the MLP computes in these families.
@@ -128,9 +141,11 @@ def test_both_parts_of_every_family_match_transformers(tmp_path, model_type, set
     assert_matches(Checkpoint(Files(str(tmp_path))), model)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_every_key_that_transformers_reads_for_an_ffn_is_read_with_the_same_default(tmp_path, monkeypatch, model_type):
-    model, asked, files = saved(tmp_path, model_type, {}), set(), Files(str(tmp_path))
+@pytest.mark.parametrize(("model_type", "settings"), [*((name, {}) for name in FAMILIES), *SPREAD_MIXTURES], ids=str)
+def test_every_key_that_transformers_reads_for_an_ffn_is_read_with_the_same_default(
+    tmp_path, monkeypatch, model_type, settings
+):
+    model, asked, files = saved(tmp_path, model_type, settings), set(), Files(str(tmp_path))
     theirs, config = keys_read_by_transformers(model, monkeypatch), files.read_json("config.json")
     # A config.json may leave out whatever has its default value.
     default = type(model.config)().to_dict()
@@ -180,6 +195,24 @@ def test_a_wrapper_may_hold_another_family_or_keep_its_settings_at_the_top(tmp_p
     model = rewritten(tmp_path, model, **flat)
     assert text_model(model).config.rms_norm_eps == 0.3
     assert_matches(Checkpoint(Files(str(tmp_path))), model)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "kimi_k25"])
+def test_kimi_k2_is_deepseek_v3_alone_or_in_its_wrapper(tmp_path, model_type):
+    model, path = saved(tmp_path, model_type, {}), tmp_path / "config.json"
+    path.write_text(path.read_text().replace('"deepseek_v3"', '"kimi_k2"'))
+    assert 'kimi_k2"' in path.read_text()
+    assert_matches(Checkpoint(Files(str(tmp_path))), model)
+
+
+@pytest.mark.parametrize("width", [12, 8])
+def test_the_shapes_of_qwen3_vls_experts_tell_their_layout_unless_they_are_square(tmp_path, width):
+    model = saved(tmp_path, "qwen3_vl_moe_text", {"moe_intermediate_size": width, "save_original_format": False})
+    state = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    state |= {name: tensor.mT.contiguous() for name, tensor in state.items() if ".experts." in name}
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="square matrices") if 2 * width == model.config.hidden_size else nullcontext():
+        assert_matches(Checkpoint(Files(str(tmp_path))), model)
 
 
 @pytest.mark.parametrize("name", ["other.safetensors", "weights/other.safetensors", "other.safetensors.index.json"])

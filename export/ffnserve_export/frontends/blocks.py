@@ -30,7 +30,19 @@ from .converter import ConvertedLayer, Converter, Judge, Options
 from .foreign import add_position_wise
 from .probes import in_float32
 
-_METHODS = ("__call__", "forward", "_up", "_down", "_before", "_after", "_shared_weight", "_matrix", "choose")
+_METHODS = (
+    "__call__",
+    "forward",
+    "_up",
+    "_down",
+    "_before",
+    "_after",
+    "_shared_weight",
+    "_matrix",
+    "choose",
+    "_logits",
+    "_normed",
+)
 _EXACT = ("mlp.router", "mlp.shared_gate", "skip_proj")  # No precision rounds these.
 _ALTERED_MIXTURE = "a MixtureOfExperts with a subclass, a hook, an adapter or another kind of expert cannot be exported"
 
@@ -104,8 +116,8 @@ def judge_of(source: nn.Module, module: nn.Module) -> Judge:
         return torch.cat([rows, module._before(rows) if isinstance(module, Block) else rows])
 
     if isinstance(mlp, MixtureOfExperts):
-        judge.margin = lambda rows: mlp.router.margin(mlp.router(both_inputs(rows))).view(2, -1).amin(0)
-        judge.experts = lambda rows: set(mlp.router.choose(mlp.router(both_inputs(rows)))[0].unique().tolist())
+        judge.margin = lambda rows: mlp.router.margin(mlp._logits(both_inputs(rows))).view(2, -1).amin(0)
+        judge.experts = lambda rows: set(mlp.router.choose(mlp._logits(both_inputs(rows)))[0].unique().tolist())
     elif isinstance(mlp, SparseMLP) and mlp.jumps:
         judge.margin = lambda rows: mlp.margin(both_inputs(rows)).view(2, -1).amin(0)
     return judge
@@ -215,12 +227,17 @@ class _Pieces:
                 Linear(name, mlp.d_model if is_down else mlp.d_ff, converter.precision(), weigh), *inputs
             )
 
+        def norm(place: str, x: str) -> str:
+            return self.norm(f"mlp.norms.{place}", getattr(mlp.norms, place, None), x)
+
         route = Route(router.top_k, router.routing)
         if router.choice_bias is not None:
             route = replace(route, choice_bias="mlp.router.choice_bias")
             self.vector("mlp.router.choice_bias", router.choice_bias)
         converter.experts = self._experts(mlp, gain)
-        return layers.mixture(converter, x, route, _activation(mlp), project, bool(mlp.shared), bool(mlp.shared_gate))
+        return layers.mixture(
+            converter, x, route, _activation(mlp), project, bool(mlp.shared), bool(mlp.shared_gate), norm
+        )
 
     def _experts(self, mlp: MixtureOfExperts, gain: Tensor | float) -> Iterator[dict[str, Array]]:
         """One kernel runs them all. So they keep a checkpoint's codes only if all have them in the same form."""
@@ -266,7 +283,16 @@ def _is_plain_mixture(mlp: MixtureOfExperts) -> bool:
         with torch.device("meta"):
             return form(expert) == form(mlp._new_expert(d_ff, bias))
 
-    kinds = MixtureOfExperts, Router, nn.ModuleList, FeedForward, ClampedFeedForward, nn.Linear
+    kinds = (
+        MixtureOfExperts,
+        Router,
+        nn.ModuleList,
+        FeedForward,
+        ClampedFeedForward,
+        nn.Linear,
+        nn.ModuleDict,
+        nn.RMSNorm,
+    )
     routed = [] if isinstance(mlp.experts, ExpertsOnDisk) else list(mlp.experts)
     has_bias = bool(routed) and "up_proj.bias" in routed[0].state_dict()
     return (

@@ -1,9 +1,10 @@
 """How a module is filled with a checkpoint's matrices, which may be quantised or adapted."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -45,6 +46,17 @@ def widened(matrix: Matrix) -> Tensor:
     if isinstance(matrix, StoredMatrix):
         return torch.from_numpy(matrix.values())
     return (matrix.merged if isinstance(matrix, LowRankMatrix) else matrix).contiguous()
+
+
+def scaled(matrix: Matrix, factor: float) -> Matrix:
+    """Codes are kept if their scales are floats, which then become float32."""
+    if not isinstance(matrix, StoredMatrix) or not matrix.blocks or matrix.blocks["scales"].dtype == np.uint8:
+        return widened(matrix) * factor
+    floats = {
+        key: matrix.blocks[key].astype(np.float32) * factor for key in matrix.blocks.keys() & {"scales", "offsets"}
+    }
+    form = matrix.format._replace(scale_type=np.dtype(np.float32))
+    return replace(matrix, format=form, blocks={**matrix.blocks, **floats})
 
 
 def load_state(module: nn.Module, state: Mapping[str, Matrix]) -> None:

@@ -69,20 +69,32 @@ class MixtureOfExperts(nn.Module):
         self.experts = nn.ModuleList(self._new_expert(d_ff, bias) for _ in range(experts))
         self.shared = self._new_expert(d_shared, bias=False) if d_shared else None
         self.shared_gate = nn.Linear(d_model, 1, bias=False) if shared_gate else None
+        # Gemma 4 has RMS norms here: router_input, routed_input, routed_output, shared_input and shared_output.
+        self.norms = nn.ModuleDict()
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., d_model] -> [..., d_model]"""
         rows, weigh_inputs = x.reshape(-1, x.shape[-1]), self.router.routing.weigh_inputs
-        indices, weights = self.router.choose(self.router(rows))
-        y = torch.zeros_like(rows)
+        indices, weights = self.router.choose(self._logits(rows))
+        routed, y = self._normed("routed_input", rows), torch.zeros_like(rows)
         for number in indices.unique().tolist():
             tokens, slots = torch.where(indices == number)
             expert, weight = self.experts[number], weights[tokens, slots, None]
-            output = expert(rows[tokens] * weight) if weigh_inputs else expert(rows[tokens]) * weight
+            output = expert(routed[tokens] * weight) if weigh_inputs else expert(routed[tokens]) * weight
             y.index_add_(0, tokens, output.to(y.dtype))
+        y = self._normed("routed_output", y)
         if self.shared is not None:
-            y = y + self.shared(rows) * self._shared_weight(rows)
+            shared = self.shared(self._normed("shared_input", rows)) * self._shared_weight(rows)
+            y = y + self._normed("shared_output", shared)
         return y.reshape(x.shape)
+
+    def _logits(self, rows: Tensor) -> Tensor:
+        """[tokens, d_model] -> [tokens, experts]"""
+        logits: Tensor = self.router(self._normed("router_input", rows))
+        return logits
+
+    def _normed(self, place: str, rows: Tensor) -> Tensor:
+        return self.norms[place](rows) if place in self.norms else rows
 
     def _shared_weight(self, rows: Tensor) -> Tensor:
         """[tokens, d_model] -> [tokens, 1]"""

@@ -67,7 +67,7 @@ class Checkpoint:
 
     def weight_digests(self, layer: str) -> dict[str, str] | None:
         """By these, a live model can tell that it has this layer's MLP. Its weights must be stored as they run."""
-        if self._scheme or self._adapted.get(layer):
+        if self._scheme or self._adapted.get(layer) or (self.family.mixture and not self.family.mixture.has_module):
             return None
         starts = tuple(f"{path}." for path in mlp_modules(self._places[layer]))
         names = [name for name in self.tensors.locations if name.startswith(starts)]
@@ -87,7 +87,7 @@ class Checkpoint:
             activation = {inner: gated for gated, inner in GATED.items()}.get(activation, f"gated {activation}")
         if place.is_mixture and self.family.mixture:
             reader = MixtureReader(tensors, self.family.mixture, place.projections.up, label)
-            return reader.read(config, activation, has_bias)
+            return reader.read(config, activation, has_bias, float(setting(config, self.family.eps)))
         state = tensors.projections(place.projections, has_bias, self.family.transposed)
         (d_ff, d_model), d_out = state["up_proj.weight"].shape, len(state["down_proj.weight"])
         with torch.device("meta"):
@@ -117,7 +117,7 @@ class Checkpoint:
         names = [name for projections in family.projections for name in projections]
         names += [family.input_norm, family.output_norm, family.layer_scale]
         return {
-            name.partition(".")[0] for name in (*names, *(family.mixture.routers if family.mixture else ())) if name
+            name.partition(".")[0] for name in (*names, *(family.mixture.names() if family.mixture else ())) if name
         }
 
     def _match(self, adapter: Adapter) -> dict[str, dict[str, str]]:

@@ -26,7 +26,7 @@ def mlp_settings(config: Config) -> dict[str, Any]:
     family, found = family_of(config, "the model"), dict[str, Any]()
     for stack in family.stacks:
         own = stack.described_in(config)
-        rows: dict[str, Any] = {"bias": family.bias, "is_gated": bool(family.projections[0].gate)}
+        rows: dict[str, Any] = {"bias": family.bias, "is_gated": all(each.gate for each in family.projections[:1])}
         if mixture := family.mixture:
             rows |= {"top_k": mixture.top_k, "method": mixture.method, **mixture.routing}
             rows |= mixture.methods.get(str(setting(own, mixture.method)), {})

@@ -25,6 +25,8 @@ class Vocabulary:
         found = [name for module in modules for name in tensors.locations if f".{name}".endswith(f".{module}.weight")]
         if not found:
             raise CheckpointError(f"--vocab needs a language model's output weights, and {label} has none")
+        if checkpoint.family.mixture and checkpoint.family.mixture.norms:
+            raise CheckpointError(f"--vocab needs neurons that share one way to the output; those of {label} have two")
         for name in checkpoint.adapter.names if checkpoint.adapter else ():
             if {*modules, checkpoint.family.final_norm} & set(name.split(".")):
                 raise CheckpointError(f"--vocab needs the base model's output weights, and the adapter has {name}")

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from . import mixture_rows
 from .family import Config, Family, Projections, Setting, Stack
 
 
@@ -178,13 +179,27 @@ GEMMA4 = replace(
     GEMMA2,
     norm_offset=0.0,
     output_scale="layer_scalar",
-    # A branch for each layer's own input then comes before that scale, so the block ends before both.
-    variants={(Setting("hidden_size_per_layer_input", 256), True): {"output_scale": None}},
-    refused=("enable_moe_block",),
+    variants={
+        # A branch for each layer's own input then comes before that scale, so the block ends before both.
+        (Setting("hidden_size_per_layer_input", 256), True): {"output_scale": None},
+        # Each branch of the mixture has an input norm of its own, and the dense MLP is one of them.
+        (Setting("enable_moe_block", False), True): {
+            "projections": (),
+            "mixture": mixture_rows.GEMMA4,
+            "input_norm": None,
+            "placement": "out",
+        },
+    },
 )
 LLAMA_1E5 = replace(LLAMA, eps=PHI3.eps)
 LLAMA_WITH_BIAS = replace(LLAMA, bias=Setting("mlp_bias", False))
 GRANITE = replace(LLAMA_WITH_BIAS, residual_scale=Setting("residual_multiplier", 1.0))
+GRANITE4 = replace(
+    GRANITE,
+    projections=tuple(filter(None, [mixture_rows.GRANITE4.shared])),
+    bias=False,
+    variants={(Setting("num_local_experts", 8), True): {"projections": (), "mixture": mixture_rows.GRANITE4}},
+)
 MINICPM3 = replace(
     LLAMA_WITH_BIAS,
     eps=PHI3.eps,

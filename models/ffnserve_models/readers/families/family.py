@@ -44,24 +44,32 @@ class Projections(NamedTuple):
 
 @dataclass(frozen=True)
 class Mixture:
-    """A layer's mixture of experts. Names other than the routers' start inside the mixture's own module."""
+    """A layer's mixture of experts. Names other than the routers' start inside the mixture's module, if it has one."""
 
     routers: tuple[str, ...]  # These are alternatives, as saved and as in memory. Each starts with that module's name.
-    experts: tuple[
-        Projections, ...
-    ]  # These are alternatives too. {} is an expert's number; without it they are stacked.
+    experts: tuple[Projections, ...]  # These are alternatives too. {} is an expert's number, unless they are stacked.
     top_k: Setting
     routing: Mapping[str, object] = field(default_factory=dict)  # Each field of Routing is a constant or a Setting.
     method: Setting = Setting(None, None)  # noqa: RUF009
     methods: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # Each method adds these to `routing`.
     choice_bias: str | None = None
-    shared: str | None = None
+    shared: Projections | None = None
     shared_gate: str | None = None
-    transposed: bool = False  # Stacked experts' matrices are [in, out].
+    has_module: bool = True  # One module of the layer is the whole mixture.
+    norms: Mapping[str, str] = field(default_factory=dict)  # The gain of each of MixtureOfExperts's `norms`
+    expert_scales: str | None = None  # Each expert's output is multiplied by its entry.
+    transposed: bool | None = False  # Stacked experts' matrices are [in, out]. With None, their shapes tell.
     bias: bool = False  # The router and the routed experts have biases.
     interleaved: bool = False  # Where the gate and up are one matrix, their rows take turns.
     clamp: tuple[Setting, Setting] | None = None
     returns_pair: bool = False  # In transformers, the module returns the router's scores beside its output.
+
+    def names(self) -> list[str]:
+        """Everything that starts at the layer."""
+        if self.has_module:
+            return list(self.routers)
+        modules = [name for projections in (*self.experts, self.shared or ()) for name in projections]
+        return [name for name in (*self.routers, *modules, *self.norms.values(), self.expert_scales) if name]
 
 
 @dataclass(frozen=True)

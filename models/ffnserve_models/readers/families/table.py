@@ -10,7 +10,7 @@ from ..sources.files import CheckpointError
 from . import dense_rows as rows
 from . import mixture_rows as experts
 from .dense_rows import GEMMA, GEMMA2, LLAMA, LLAMA_1E5, LLAMA_WITH_BIAS
-from .family import Config, Family, Projections, Setting, setting
+from .family import Config, Family, Projections, Setting, Stack, setting
 
 # transformers' names, and ours.
 ACTIVATION_NAMES = {
@@ -75,11 +75,17 @@ FAMILIES = {
     "qwen2_moe": replace(LLAMA, mixture=experts.QWEN2_MOE),
     "qwen3_moe": replace(LLAMA, mixture=experts.QWEN3_MOE),
     "qwen3_next": replace(LLAMA, mixture=experts.QWEN3_NEXT, norm_offset=1.0),
+    "qwen3_5_moe_text": replace(LLAMA, mixture=experts.QWEN3_5_MOE, norm_offset=1.0),
+    "qwen3_vl_moe_text": replace(LLAMA, mixture=experts.QWEN3_VL_MOE),
     "olmoe": replace(LLAMA_1E5, mixture=experts.QWEN3_MOE),
     "granitemoe": replace(rows.GRANITE, bias=False, mixture=experts.GRANITEMOE),
+    "granitemoehybrid": rows.GRANITE4,
     "deepseek_v2": replace(LLAMA_WITH_BIAS, mixture=experts.DEEPSEEK_V2),
     "deepseek_v3": replace(LLAMA, mixture=experts.deepseek_v3(groups=8, top_groups=4, scale=2.5)),
     "glm4_moe": replace(LLAMA_1E5, mixture=experts.deepseek_v3(groups=1, top_groups=1, scale=1.0)),
+    "deepseek_v32": replace(LLAMA, mixture=experts.deepseek_v3(groups=8, top_groups=4, scale=2.5)),
+    "glm4_moe_lite": replace(LLAMA_1E5, mixture=experts.deepseek_v3(groups=1, top_groups=1, scale=1.8, top_k=4)),
+    "glm_moe_dsa": replace(LLAMA_1E5, mixture=experts.deepseek_v3(groups=1, top_groups=1, scale=2.5)),
     "minimax_m2": replace(LLAMA, mixture=experts.MINIMAX_M2),
     "gpt_oss": replace(LLAMA_1E5, mixture=experts.GPT_OSS, activation=Setting(None, "silu")),
     "llama4_text": replace(
@@ -97,25 +103,30 @@ WRAPPERS = {
     **{
         name: f"{name}_text" for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "llama4")
     },
+    **{name: f"{name}_text" for name in ("qwen3_5_moe", "qwen3_vl_moe")},
+    "kimi_k25": "deepseek_v3",
     "paligemma": "gemma",
     "aya_vision": "cohere2",
     "lfm2_vl": "lfm2",
 }
+# transformers has no class for these, and runs them as another family.
+_RUN_AS = {"kimi_k2": "deepseek_v3"}
 _OTHER_TOWERS = r".*(vision|visual|audio|connector|projector)"
 
 
 def family_of(config: Config, label: str) -> Family:
     """The row for this config, with its variants settled."""
-    model_type, is_wrapped = str(config.get("model_type")), False
-    if model_type in WRAPPERS:
+    model_type = outer = str(config.get("model_type"))
+    if outer in WRAPPERS:
         # Older configs of Qwen's have the text model's settings at the top.
-        config, is_wrapped = config.get("text_config") or config, True
+        config = config.get("text_config") or config
         inner = str(config.get("model_type", model_type))
         model_type = WRAPPERS.get(inner, inner)
+    model_type = _RUN_AS.get(model_type, model_type)
     if model_type not in FAMILIES:
         raise CheckpointError(
             f"{label} has model_type {config.get('model_type') or config.get('architecture')!r}; "
-            f"supported are {', '.join([*FAMILIES, *WRAPPERS])}, and timm's gMLP"
+            f"supported are {', '.join([*FAMILIES, *_RUN_AS, *WRAPPERS])}, and timm's gMLP"
         )
     family = FAMILIES[model_type]
     for (condition, is_true), changes in family.variants.items():
@@ -124,10 +135,12 @@ def family_of(config: Config, label: str) -> Family:
     for key in filter(config.get, family.refused):
         raise CheckpointError(f"{label} sets {key}, which changes what its FFNs compute and is not implemented")
     # Gemma 4 may give a number of experts while its switch for them is off.
-    has_experts = any(config.get(key) for key in EXPERT_KEYS) and "enable_moe_block" not in family.refused
+    has_experts = any(config.get(key) for key in EXPERT_KEYS) and model_type != "gemma4_text"
     if has_experts and not family.mixture:
         raise CheckpointError(f"{label} is a mixture of experts, which no {model_type} model should be")
-    if is_wrapped:
+    if outer == "kimi_k25":  # transformers saves its layers under this name, and loads either.
+        family = replace(family, stacks=(*family.stacks, Stack("blocks.{}")))
+    if outer in WRAPPERS:
         stacks = tuple(stack._replace(configs=("text_config",)) for stack in family.stacks)
         family = replace(family, stacks=stacks, ignored=f"{family.ignored}|{_OTHER_TOWERS}")
     return family
