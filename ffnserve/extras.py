@@ -12,7 +12,7 @@ _MODULES = {
         "uvloop",
         "prometheus_client",
     ),
-    "export": ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub"),
+    "export": ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub", "gguf"),
     "grpc": ("hpack", "google.protobuf"),
     "otlp": ("opentelemetry.sdk", "opentelemetry.exporter.otlp.proto.http"),
     "parquet": ("pyarrow",),

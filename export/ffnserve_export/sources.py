@@ -1,4 +1,4 @@
-"""What the command line exports: a checkpoint, an adapter, or a .onnx or .pt2 file."""
+"""What the command line exports: a checkpoint, an adapter, or a .gguf, .onnx or .pt2 file."""
 
 import hashlib
 from pathlib import Path
@@ -7,6 +7,7 @@ from ffnserve_ir.folder.manifest import Manifest
 from ffnserve_ir.selection import select_layers
 from ffnserve_ir.weight_formats import Precision
 from ffnserve_models.readers.choice import reader_for, revision_of
+from ffnserve_models.readers.gguf.files import GgufFiles, open_files
 from ffnserve_models.readers.sentence_heads import warn_of_head
 from ffnserve_models.readers.sources.files import Files
 
@@ -35,7 +36,8 @@ class CheckpointSource:
     ) -> Manifest:
         with explained(self._files.label):
             manifest = export_checkpoint(self._files, path, layers, precision, force, vocab, *self._choices)
-            warn_of_head(self._files)
+            if not isinstance(self._files, GgufFiles):
+                warn_of_head(self._files)
             return manifest
 
 
@@ -89,7 +91,7 @@ def open_source(
     if path.suffix.lower() not in (".onnx", ".pt2") or path.is_dir():
         if max_len is not None:
             raise ExportError("--max-len is only for .onnx and .pt2 files")
-        files = Files(source, subfolder)
+        files = open_files(source, subfolder)
         return CheckpointSource(files, None if adapter is None else Files(adapter), input_scale, output)
     if subfolder or adapter or input_scale is not None:
         raise ExportError(f"{path.name} is a whole model; --subfolder, --adapter and --input-scale are for checkpoints")

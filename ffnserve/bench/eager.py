@@ -50,9 +50,9 @@ class Eager:
 def _reader(checkpoint: str) -> Callable[[str], nn.Module]:
     from ffnserve_models.blocks.mixture import MixtureOfExperts
     from ffnserve_models.readers.choice import reader_for
-    from ffnserve_models.readers.sources.files import Files
+    from ffnserve_models.readers.gguf.files import open_files
 
-    reader = reader_for(Files(checkpoint))
+    reader = reader_for(open_files(checkpoint))
 
     def read(name: str) -> nn.Module:
         module = reader.read(name)

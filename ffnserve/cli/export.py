@@ -7,7 +7,10 @@ from .parser import Parser, path
 def run(parser: Parser, arguments: list[str]) -> None:
     from ffnserve_ir.weight_formats import FORMATS
 
-    sources = "a checkpoint or a LoRA adapter (a folder, a Hugging Face id or ID@REVISION), or a .onnx or .pt2 file"
+    sources = (
+        "a checkpoint or a LoRA adapter (a folder, a Hugging Face id or ID@REVISION), a .gguf file or ID:VARIANT, "
+        "or a .onnx or .pt2 file"
+    )
     parser.add_argument("source", metavar="SOURCE", help=sources)
     parser.add_argument("--out", required=True, type=path, metavar="REPO/NAME", help="the model's folder")
     parser.add_argument("--layers", metavar="L", help="only these layers, such as 0,3-5 or encoder.0-5")

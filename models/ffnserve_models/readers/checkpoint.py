@@ -12,7 +12,7 @@ from ..blocks.feed_forward import GATED, Block, FeedForward, ScaledBlock
 from ..blocks.mixture import MixtureOfExperts
 from .adapters.lora import Adapter
 from .digests import rounded_digests
-from .families.family import Config, Stack, setting
+from .families.family import Config, Family, Stack, setting
 from .families.places import MlpLocation, as_configured, in_layers, locate, mlp_modules
 from .families.table import ACTIVATION_NAMES, family_of
 from .filling import filled
@@ -26,13 +26,12 @@ from .sources.tensors import Tensors
 class Checkpoint:
     def __init__(self, files: Files, adapter: Files | None = None) -> None:
         self.files = files
-        self.config = files.read_json("config.json")
         # These are settled before any weights are downloaded.
-        self.family = family_of(self.config, files.label)
+        self.config, self.family = self._describe()
         self._scheme = scheme_of(self.config, files.label)
         self._activations = {stack: self._activation(stack) for stack in self.family.stacks}
         self.adapter = Adapter(adapter) if adapter else None
-        self.tensors = Tensors.of_transformers(files, self.config)
+        self.tensors = self._open_tensors()
         self._places = as_configured(locate(self.family, self.tensors.locations, files.label), self.config, files.label)
         if not self._places:
             raise CheckpointError(f"{files.label} has none of the FFN tensors of a {self.config['model_type']} model")
@@ -47,6 +46,13 @@ class Checkpoint:
     def read_base(self, layer: str) -> nn.Module | None:
         """The layer without its adapter, if that changes it."""
         return self._read(layer, None) if self._adapted.get(layer) else None
+
+    def _describe(self) -> tuple[dict[str, Any], Family]:
+        config = self.files.read_json("config.json")
+        return config, family_of(config, self.files.label)
+
+    def _open_tensors(self) -> Tensors:
+        return Tensors.of_transformers(self.files, self.config)
 
     def _read(self, layer: str, adapter: Adapter | None) -> nn.Module:
         family, place = self.family, self._places[layer]

@@ -8,6 +8,8 @@ from .adapters.base import base_of, check_unmerged
 from .adapters.lora import ADAPTER_CONFIG
 from .checkpoint import Checkpoint
 from .coders import GemmaScope, SaeLens, Sparsify
+from .gguf.checkpoint import GgufCheckpoint
+from .gguf.files import GgufFiles
 from .sentence_heads import DenseReader, normalize_reader
 from .sources.files import CheckpointError, Files
 from .sources.tensors import Tensors
@@ -28,8 +30,11 @@ class Reader(Protocol):
 def reader_for(
     files: Files, adapter: Files | None = None, input_scale: float | None = None, output: str | None = None
 ) -> Reader:
-    reader = normalize_reader(files) or _reader_by_config(files, adapter, input_scale)
-    if adapter and not isinstance(reader, Checkpoint):
+    if isinstance(files, GgufFiles):
+        reader: Reader = GgufCheckpoint(files)
+    else:
+        reader = normalize_reader(files) or _reader_by_config(files, adapter, input_scale)
+    if adapter and type(reader) is not Checkpoint:
         raise CheckpointError("--adapter is only for the checkpoints of transformers models")
     if input_scale is not None and not isinstance(reader, SaeLens):
         raise CheckpointError("--input-scale is only for the sparse coders of SAELens")
@@ -42,6 +47,8 @@ def reader_for(
 
 def revision_of(files: Files) -> object:
     """A value that changes whenever anything that `reader_for` would read does."""
+    if isinstance(files, GgufFiles):
+        return files.revision()
     if normalize := normalize_reader(files):
         return normalize.config
     own, base = files.revision(), base_of(files)

@@ -130,7 +130,7 @@ class LayerTensors:
     def _matrix(self, stem: str, expert: int | None) -> Matrix:
         endings, tensors = self._endings(stem), self._tensors
         if not self._scheme or endings == ("",):
-            return self._floats(stem, expert)
+            return tensors.matrix(stem, expert)
         parts = {ending: tensors.as_stored(stem + ending, expert) for ending in endings if stem + ending in tensors}
         try:
             return self._scheme.read(parts)

@@ -20,7 +20,7 @@ class MixtureReader:
         """`router` is the one of the row's routers that the layer has."""
         self._tensors, self._row, self._label = tensors, row, label
         self._router, self._path = router, f"{router.partition('.')[0]}." if row.has_module else ""
-        layouts = [layout for layout in row.experts if tensors.has_linear(self._path + layout.down.format(0))]
+        layouts = [layout for layout in row.experts if tensors.has_linear(self._path + layout.up.format(0))]
         if not layouts:
             raise CheckpointError(
                 f"{label} has a router, but no experts that we know under {tensors.prefix}{self._path}"

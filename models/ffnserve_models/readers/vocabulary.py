@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ..blocks.feed_forward import Block
 from .checkpoint import Checkpoint
-from .sources.files import CheckpointError
+from .gguf.checkpoint import GgufCheckpoint
+from .sources.files import CheckpointError, Files
 
 _HEADS = ("lm_head", "embed_out")
 _EMBEDDINGS = ("wte", "embed_tokens", "shared", "word_embeddings", "tok_embeddings")
@@ -23,6 +24,8 @@ class Vocabulary:
         self._checkpoint, tensors, label = checkpoint, checkpoint.tensors, checkpoint.files.label
         modules = (*_HEADS, *(_EMBEDDINGS if checkpoint.config.get("tie_word_embeddings", True) else ()))
         found = [name for module in modules for name in tensors.locations if f".{name}".endswith(f".{module}.weight")]
+        if isinstance(checkpoint, GgufCheckpoint):
+            found = [name for name in ("output.weight", "token_embd.weight") if name in tensors]
         if not found:
             raise CheckpointError(f"--vocab needs a language model's output weights, and {label} has none")
         if checkpoint.family.mixture and checkpoint.family.mixture.norms:
@@ -30,15 +33,10 @@ class Vocabulary:
         for name in checkpoint.adapter.names if checkpoint.adapter else ():
             if {*modules, checkpoint.family.final_norm} & set(name.split(".")):
                 raise CheckpointError(f"--vocab needs the base model's output weights, and the adapter has {name}")
-        path = checkpoint.files.get("tokenizer.json")
-        try:
-            tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:  # tokenizers raises nothing narrower.
-            raise CheckpointError(f"tokenizer.json of {label} cannot be read: {error}") from error
-        self.matrix = tensors.as_stored(found[0])[: tokenizer.get_vocab_size()]
+        tokens = checkpoint.tokens() if isinstance(checkpoint, GgufCheckpoint) else _tokens(checkpoint.files)
+        self.matrix = tensors.as_stored(found[0])[: len(tokens)]
         tensors.widened(found[0], self.matrix[:1])  # It refuses a quantised matrix.
-        ids = [[number] for number in range(len(self.matrix))]
-        self.tokens: list[str] = tokenizer.decode_batch(ids, skip_special_tokens=False)
+        self.tokens = tokens[: len(self.matrix)]
         self.is_centred = checkpoint.family.norm == "layer"
 
     def gains(self, layer: str, block: nn.Module) -> Tensor | None:
@@ -50,3 +48,14 @@ class Vocabulary:
             raise CheckpointError("--vocab needs a model whose layers are as wide as its embeddings")
         gains = (block.output_norm and block.output_norm.weight, self._checkpoint.final_gain(layer))
         return torch.cat([torch.empty(0, block.mlp.d_out), *(gain[None] for gain in gains if gain is not None)])
+
+
+def _tokens(files: Files) -> list[str]:
+    path = files.get("tokenizer.json")
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise CheckpointError(f"tokenizer.json of {files.label} cannot be read: {error}") from error
+    ids = [[number] for number in range(tokenizer.get_vocab_size())]
+    tokens: list[str] = tokenizer.decode_batch(ids, skip_special_tokens=False)
+    return tokens

@@ -1,7 +1,7 @@
 """What a row of the family table can say."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 Config = Mapping[str, Any]
@@ -73,6 +73,20 @@ class Mixture:
 
 
 @dataclass(frozen=True)
+class Gguf:
+    """What llama.cpp makes of a family. Its files name no activation, so that is the family's default."""
+
+    architecture: str
+    sign: str | None = None  # Where families share an architecture, a layer of this one has this tensor.
+    input_norms: tuple[str, ...] = ("ffn_norm",)  # The first of these that the file has comes before the MLP.
+    final_norm: str = "output_norm"
+    is_fused: bool = False  # ffn_up has the gate's rows, and then its own.
+    keys: Mapping[str, str] = field(default_factory=dict)  # The file's key for each of these keys of the config
+    # The architecture fixes these keys of the config. Each is a constant, or a function of a layer's tensors' names.
+    fixed: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Family:
     stacks: tuple[Stack, ...]
     projections: tuple[Projections, ...]  # alternatives; a checkpoint holds one of them
@@ -98,3 +112,7 @@ class Family:
     refused: tuple[str, ...] = ()  # If one of these keys is true, the layer computes something that we do not.
     # Tensors whose names start like this belong to no stack. transformers does not run a head for further tokens.
     ignored: str = r"mtp\."
+    gguf: Gguf | None = None
+
+    def in_gguf(self, architecture: str, **how: Any) -> "Family":
+        return replace(self, gguf=Gguf(architecture, **how))

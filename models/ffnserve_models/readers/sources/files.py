@@ -49,7 +49,8 @@ class Files:
                 self._folder = next(self._folder.glob("0_*/config.json"), self._folder / "config.json").parent
         elif path.exists():
             raise CheckpointError(
-                f"{source} is a file; give the checkpoint's folder, which has its config.json, or a .onnx or .pt2 file"
+                f"{source} is a file; give the checkpoint's folder, which has its config.json. "
+                "serve and export also take a .gguf, .onnx or .pt2 file"
             )
         elif "://" in source:  # It may hold a token, so it is not repeated.
             raise CheckpointError("a URL is not a source; give a folder or a Hugging Face id, such as ORG/MODEL")
@@ -94,7 +95,10 @@ class Files:
         except _Missing as error:
             for name in filter(self.has, MARKERS[1:]):
                 return name
-            raise CheckpointError(f"{error}. If the checkpoint is further in, export it with --subfolder") from error
+            raise CheckpointError(
+                f"{error}. If the checkpoint is further in, export it with --subfolder. "
+                "For GGUF, name the file, or a variant as in ORG/REPOSITORY:Q4_K_M"
+            ) from error
 
     def revision(self) -> str:
         """Changes whenever the checkpoint does, and costs no more than its config to find out."""

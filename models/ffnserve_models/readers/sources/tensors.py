@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
+from ...blocks.matrices import Matrix
 from .files import CheckpointError, Files
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -81,6 +82,10 @@ class Tensors:
             except IndexError:
                 raise CheckpointError(f"{name} of {self.label} has no entry {index}") from None
             return tensor.clone()
+
+    def matrix(self, name: str, index: int | None = None) -> Matrix:
+        """A matrix that is one tensor, or one entry of it."""
+        return self.widened(name, self.as_stored(name, index))
 
     def in_pieces(self, name: str) -> Iterator[torch.Tensor]:
         """Stacked experts come one at a time, so that memory holds no more than one. Any other tensor comes whole."""
