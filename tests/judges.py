@@ -6,8 +6,11 @@ from collections import defaultdict
 import torch
 import transformers
 
+from ffnserve import Client
+from ffnserve_models.readers.choice import reader_for
 from ffnserve_models.readers.families.table import WRAPPERS
-from tests.support import randomised
+from ffnserve_models.readers.gguf.files import open_files
+from tests.support import computed, randomised, row_error
 
 # model_type: (stacks, where the block starts, where the MLP starts, where the MLP ends); "" is the layer itself.
 LLAMA = ({"": "layers"}, "post_attention_layernorm", "mlp", "mlp")
@@ -207,3 +210,45 @@ def observe(model, **inputs):
     for hook in hooks:
         hook.remove()
     return dict(seen)
+
+
+def assert_matches(checkpoint, model):
+    seen, layers = observe(model, **sample_inputs(model)), judged_layers(model)
+    assert {(layer, part) for layer in checkpoint.layers for part in ("block", "mlp")} == set(seen)
+    for (layer, part), (x, y) in seen.items():
+        block, (theirs, norm, *_) = checkpoint.read(layer), layers[layer]
+        is_beside_attention = any(norm is getattr(theirs, name, None) for name in ("input_layernorm", "ln_1", "ln_mlp"))
+        if part == "block" and is_beside_attention:
+            y = x + seen[layer, "mlp"][1]
+        elif part == "block" and getattr(theirs, "hidden_size_per_layer_input", 0):
+            y = x + computed(theirs.post_feedforward_layernorm, seen[layer, "mlp"][1])
+        assert row_error(computed(block if part == "block" else block.mlp, x), y) < 1e-5
+        # On inputs of ordinary size, a wrong epsilon hides below the tolerance.
+        epsilons = {
+            getattr(m, "eps", getattr(m, "variance_epsilon", 1e-5 if m is norm else None)) for m in theirs.modules()
+        }
+        assert {each.eps for each in (block.input_norm, block.output_norm) if each is not None} <= epsilons
+
+
+class BlocksClient(Client):
+    """Answers from the checkpoint's own blocks, so that every family is tried without an export for each."""
+
+    def __init__(self, folder):
+        self.checkpoint = reader_for(open_files(str(folder)))
+        self.digests = {layer: self.checkpoint.weight_digests(layer) for layer in self.checkpoint.layers}
+
+    def describe(self, name, layer):
+        digests = self.checkpoint.tensors.digests
+        return {
+            "name": name,
+            "fingerprint": "f",
+            "tf32": False,
+            "precision": "fp32",
+            "source": "blocks",
+            "measured_error": {"max": 0},
+            "layers": [{"d_in": 16, "weight_digests": self.digests[layer]}],
+            "source_digests": digests,
+        }
+
+    def transform(self, name, x, layer, part, **_):
+        return self.checkpoint.read(layer).mlp(x)

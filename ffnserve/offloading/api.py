@@ -56,7 +56,8 @@ def load_offloaded(
     """Loads a checkpoint as `offload` would leave it, without ever holding its FFN weights.
 
     Args:
-        source: A Hub id, ID@REVISION or a folder, of a model or of the LoRA adapter that is served.
+        source: A Hub id, ID@REVISION or a folder, of a model or of the LoRA adapter that is served. For a .gguf
+            file or ID:VARIANT, the model that is returned has the file's tokenizer as `tokenizer`.
         client, name, layers: As for `offload`.
         options: Keywords for transformers' `from_pretrained`, such as `dtype`.
 

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import transformers
@@ -11,6 +12,8 @@ from ffnserve_models.readers.adapters.base import base_of, check_unmerged
 from ffnserve_models.readers.adapters.lora import ADAPTER_CONFIG, Adapter
 from ffnserve_models.readers.digests import mlp_settings, settings_digest
 from ffnserve_models.readers.families.places import in_layers
+from ffnserve_models.readers.gguf.checkpoint import GgufCheckpoint
+from ffnserve_models.readers.gguf.files import GgufFiles, open_files
 from ffnserve_models.readers.sources.files import Files
 from ffnserve_models.readers.sources.tensors import Tensors
 
@@ -18,10 +21,40 @@ from ..client.client import Client
 from ..client.transports import Info
 from ..errors import ModelChangedError
 from . import Layers
-from .swapping import Mlp, describe, family_to_offload, find_mlps, swap
+from .gguf.local_half import load_local_half
+from .swapping import Mlp, chosen_layers, describe, family_to_offload, find_mlps, swap
 
 # With any of these, transformers would read other weights than those whose digests are compared.
 _OTHER_WEIGHTS = ("state_dict", "variant", "subfolder", "gguf_file", "adapter_kwargs", "key_mapping")
+
+
+class _Hollow:
+    """transformers builds a model with no storage, and then reads only the tensors that it has a place for."""
+
+    def __init__(self, layers: Layers, check: Callable[[Any, list[str]], None] | None = None) -> None:
+        """`check` is given the model and its remote layers, before any weights are read."""
+        self._layers, self._check = layers, check
+        self.mlps, self._removed = dict[str, Mlp](), dict[str, nn.Module]()
+
+    def subclass(self, original: Any) -> Any:
+        def build(model: Any, *arguments: Any, **named: Any) -> None:
+            original.__init__(model, *arguments, **named)
+            self.mlps.update(find_mlps(model, self._layers))
+            if self._check:
+                self._check(model, list(self.mlps))
+            for path in (path for mlp in self.mlps.values() for path in mlp.paths):
+                self._removed[path] = model.get_submodule(path)
+                model.set_submodule(path, nn.Identity())
+            skipped = [re.escape(path.removeprefix(f"{model.base_model_prefix}.") + ".") for path in self._removed]
+            model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *skipped}
+
+        self.original = original
+        return type(original.__name__, (original,), {"__init__": build, "__module__": original.__module__})
+
+    def fill(self, model: Any, client: Client, name: str, fingerprint: str) -> None:
+        for path, module in self._removed.items():
+            model.set_submodule(path, module.train(model.training))
+        swap(model, self.mlps, client, name, fingerprint)
 
 
 def load(source: str, client: Client, name: str, layers: Layers, options: dict[str, Any]) -> Any:
@@ -29,7 +62,9 @@ def load(source: str, client: Client, name: str, layers: Layers, options: dict[s
         raise ValueError(
             f"with {refused}, the weights cannot be compared with those served; load the model whole, and use offload"
         )
-    given = Files(source)
+    given = open_files(source)
+    if isinstance(given, GgufFiles):
+        return _load_gguf(GgufCheckpoint(given), client, name, layers, options)
     files, adapter = base_of(given), Adapter(given) if given.has(ADAPTER_CONFIG) else None
     check_unmerged(given)
     if adapter and files is given:
@@ -38,30 +73,19 @@ def load(source: str, client: Client, name: str, layers: Layers, options: dict[s
     config = transformers.AutoConfig.from_pretrained(**location)
     family_to_offload(config)
     saved_as = getattr(transformers, (config.architectures or [""])[0], None)
-    original: Any = saved_as or transformers.MODEL_MAPPING[type(config)]
     digests = Tensors.of_transformers(files, stored).digests | (adapter.tensors.digests if adapter else {})
-    mlps, removed, described = dict[str, Mlp](), dict[str, nn.Module](), list[Info]()
+    described = list[Info]()
 
-    # transformers builds the model with no storage, and then reads only the tensors that it has a place for.
-    def build(self: Any, *arguments: Any, **named: Any) -> None:
-        original.__init__(self, *arguments, **named)
-        _check_overrides(config, self.config)
-        mlps.update(find_mlps(self, layers))
-        described[:] = describe(client, name, list(mlps))
+    def check(built: Any, remote: list[str]) -> None:
+        _check_overrides(config, built.config)
+        described[:] = describe(client, name, remote)
         _check_source(described, digests, stored, adapter, source)
-        for path in (path for mlp in mlps.values() for path in mlp.paths):
-            removed[path] = self.get_submodule(path)
-            self.set_submodule(path, nn.Identity())
-        skipped = [re.escape(path.removeprefix(f"{self.base_model_prefix}.") + ".") for path in removed]
-        self._keys_to_ignore_on_load_unexpected = {*(self._keys_to_ignore_on_load_unexpected or ()), *skipped}
 
-    hollow: Any = type(original.__name__, (original,), {"__init__": build, "__module__": original.__module__})
-    model = hollow.from_pretrained(**location, **options)
-    model.__class__ = original
-    adapted = _load_local_half(model, given, adapter, mlps) if adapter else set()
-    for path, module in removed.items():
-        model.set_submodule(path, module.train(model.training))
-    swap(model, mlps, client, name, described[0]["fingerprint"])
+    hollow = _Hollow(layers, check)
+    model = hollow.subclass(saved_as or transformers.MODEL_MAPPING[type(config)]).from_pretrained(**location, **options)
+    model.__class__, mlps = hollow.original, hollow.mlps
+    adapted = _load_local_adapter(model, given, adapter, mlps) if adapter else set()
+    hollow.fill(model, client, name, described[0]["fingerprint"])
     for layer in adapted:
         from .adapters import ServedAdapter
 
@@ -69,6 +93,16 @@ def load(source: str, client: Client, name: str, layers: Layers, options: dict[s
         remote.served_adapter = ServedAdapter(["default"], ["default"])
         if adapter and (rate := adapter.config.get("lora_dropout")):
             remote.in_training = f"lora_dropout={rate}"
+    return model
+
+
+def _load_gguf(checkpoint: GgufCheckpoint, client: Client, name: str, layers: Layers, options: dict[str, Any]) -> Any:
+    remote, hollow = chosen_layers(checkpoint.layers, layers), _Hollow(layers)
+    described = describe(client, name, remote)
+    _check_source(described, checkpoint.tensors.digests, checkpoint.config, None, checkpoint.files.label)
+    model = load_local_half(checkpoint, remote, hollow.subclass, options)
+    model.__class__ = hollow.original
+    hollow.fill(model, client, name, described[0]["fingerprint"])
     return model
 
 
@@ -96,7 +130,7 @@ def _check_source(
             raise ModelChangedError(f"{origin}, whose config gives its FFNs other settings than that of {source}")
 
 
-def _load_local_half(model: Any, files: Files, adapter: Adapter, mlps: dict[str, Mlp]) -> set[str]:
+def _load_local_adapter(model: Any, files: Files, adapter: Adapter, mlps: dict[str, Mlp]) -> set[str]:
     """Gives the model all of the adapter but what is in these MLPs. Returns the layers in which it has the rest."""
     from peft import PeftConfig
 

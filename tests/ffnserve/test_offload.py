@@ -14,9 +14,8 @@ from ffnserve import Client, ModelChangedError, load_offloaded, offload
 from ffnserve.offloading.capture import capture
 from ffnserve.offloading.swapping import SUPPORTED
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_models.readers.checkpoint import Checkpoint
 from ffnserve_models.readers.sources.files import Files
-from tests.judges import SPREAD_MIXTURES, observe, sample_inputs, small_config, small_model
+from tests.judges import SPREAD_MIXTURES, BlocksClient, observe, sample_inputs, small_config, small_model
 from tests.quick import command_in_process
 from tests.support import DISTILGPT2, GRANITE, MINILM, SMOL, TEXT, hosted, randomised, row_error
 
@@ -60,30 +59,6 @@ def test_sentence_embeddings_are_the_same_and_a_bf16_model_is_close(exported):
             assert len(offload(model, Client(server.url), "real").layers) == 6
             for remote in (model, load_offloaded(MINILM, Client(server.url), "real", "1-4", dtype=dtype)):
                 assert row_error(embed(remote), local) < tolerance
-
-
-class BlocksClient(Client):
-    """Answers from the checkpoint's own blocks, so that every family is tried without an export for each."""
-
-    def __init__(self, folder):
-        self.checkpoint = Checkpoint(Files(str(folder)))
-        self.digests = {layer: self.checkpoint.weight_digests(layer) for layer in self.checkpoint.layers}
-
-    def describe(self, name, layer):
-        digests = self.checkpoint.tensors.digests
-        return {
-            "name": name,
-            "fingerprint": "f",
-            "tf32": False,
-            "precision": "fp32",
-            "source": "blocks",
-            "measured_error": {"max": 0},
-            "layers": [{"d_in": 16, "weight_digests": self.digests[layer]}],
-            "source_digests": digests,
-        }
-
-    def transform(self, name, x, layer, part, **_):
-        return self.checkpoint.read(layer).mlp(x)
 
 
 @torch.no_grad()

@@ -11,8 +11,15 @@ import transformers
 from ffnserve_models.readers.checkpoint import Checkpoint
 from ffnserve_models.readers.families.table import FAMILIES, WRAPPERS
 from ffnserve_models.readers.sources.files import Files
-from tests.judges import MIXTURES, SPREAD_MIXTURES, judged_layers, observe, sample_inputs, small_model, text_model
-from tests.support import computed, row_error
+from tests.judges import (
+    MIXTURES,
+    SPREAD_MIXTURES,
+    assert_matches,
+    judged_layers,
+    sample_inputs,
+    small_model,
+    text_model,
+)
 
 VARIANTS = [
     ("t5", {"feed_forward_proj": "gated-gelu"}),
@@ -75,24 +82,6 @@ def saved(folder, model_type, settings):
     model = small_model(model_type, **settings)
     model.save_pretrained(folder, save_original_format=settings.get("save_original_format", True))
     return model
-
-
-def assert_matches(checkpoint, model):
-    seen, layers = observe(model, **sample_inputs(model)), judged_layers(model)
-    assert {(layer, part) for layer in checkpoint.layers for part in ("block", "mlp")} == set(seen)
-    for (layer, part), (x, y) in seen.items():
-        block, (theirs, norm, *_) = checkpoint.read(layer), layers[layer]
-        is_beside_attention = any(norm is getattr(theirs, name, None) for name in ("input_layernorm", "ln_1", "ln_mlp"))
-        if part == "block" and is_beside_attention:
-            y = x + seen[layer, "mlp"][1]
-        elif part == "block" and getattr(theirs, "hidden_size_per_layer_input", 0):
-            y = x + computed(theirs.post_feedforward_layernorm, seen[layer, "mlp"][1])
-        assert row_error(computed(block if part == "block" else block.mlp, x), y) < 1e-5
-        # On inputs of ordinary size, a wrong epsilon hides below the tolerance.
-        epsilons = {
-            getattr(m, "eps", getattr(m, "variance_epsilon", 1e-5 if m is norm else None)) for m in theirs.modules()
-        }
-        assert {each.eps for each in (block.input_norm, block.output_norm) if each is not None} <= epsilons
 
 
 class Recording(dict):

@@ -28,7 +28,7 @@ ACTIVATION_NAMES = {
 
 EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 
-_AFTER_ATTENTION = ("post_attention_norm",)
+_AFTER_ATTENTION, _ROUTER = ("post_attention_norm",), "ffn_gate_inp.weight"
 
 
 def _t5_form(tensors: Config) -> str:
@@ -81,9 +81,11 @@ FAMILIES = {
     "gemma2": GEMMA2.in_gguf("gemma2"),
     "gemma3_text": GEMMA2.in_gguf("gemma3"),
     "gemma4_text": rows.GEMMA4.in_gguf(
-        "gemma4", keys={"hidden_size_per_layer_input": "embedding_length_per_layer_input"}
+        "gemma4",
+        keys={"hidden_size_per_layer_input": "embedding_length_per_layer_input"},
+        fixed={"enable_moe_block": lambda tensors: _ROUTER in tensors},
     ),
-    "mixtral": replace(LLAMA_1E5, mixture=experts.MIXTRAL).in_gguf("llama", sign="ffn_gate_inp.weight"),
+    "mixtral": replace(LLAMA_1E5, mixture=experts.MIXTRAL).in_gguf("llama", sign=_ROUTER),
     "qwen2_moe": replace(LLAMA, mixture=experts.QWEN2_MOE).in_gguf("qwen2moe", fixed={"norm_topk_prob": False}),
     "qwen3_moe": replace(LLAMA, mixture=experts.QWEN3_MOE).in_gguf("qwen3moe", fixed={"norm_topk_prob": True}),
     "qwen3_next": replace(LLAMA, mixture=experts.QWEN3_NEXT, norm_offset=1.0).in_gguf(

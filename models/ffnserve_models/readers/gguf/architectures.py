@@ -41,9 +41,8 @@ _GEMMA4_NORMS = {
 class _Settings:
     """An architecture's keys. Each is taken once, so that those which are left can be refused."""
 
-    def __init__(self, metadata: Config, architecture: str, label: str) -> None:
-        self._start, self._label = f"{architecture}.", label
-        self.left = {key.removeprefix(self._start): metadata[key] for key in metadata if key.startswith(self._start)}
+    def __init__(self, settings: Config, architecture: str, label: str) -> None:
+        self.left, self._start, self._label = dict(settings), f"{architecture}.", label
 
     def take(self, key: str, default: float | None = None) -> Any:
         value = self.left.pop(key, default)
@@ -55,14 +54,11 @@ class _Settings:
         return CheckpointError(f"{self._label} sets {self._start}{key}, {why}")
 
 
-def describe(metadata: Config, tensors: Collection[str], label: str) -> tuple[dict[str, Any], Family]:
+def describe(architecture: str, keys: Config, tensors: Collection[str], label: str) -> tuple[dict[str, Any], Family]:
     """A transformers config with every setting of the FFNs, and its row under GGUF's names."""
-    architecture = str(metadata.get("general.architecture"))[:100]
-    if (kind := str(metadata.get("general.type", "model"))) != "model":
-        raise CheckpointError(f"{label} is a GGUF file of type {kind[:100]!r}; give the model's own file")
     within_layers = {re.sub(r".*blk\.\d+\.", "", name) for name in tensors}
     model_type, column = _row(architecture, within_layers, label)
-    settings, row = _Settings(metadata, architecture, label), FAMILIES[model_type]
+    settings, row = _Settings(keys, architecture, label), FAMILIES[model_type]
     config: dict[str, Any] = {"model_type": model_type}
     depth = settings.take("block_count") - settings.take("nextn_predict_layers", 0)
     if not isinstance(depth, int) or depth < 1:
@@ -81,10 +77,7 @@ def describe(metadata: Config, tensors: Collection[str], label: str) -> tuple[di
     config |= {key: settings.take(theirs, 0) for key, theirs in column.keys.items()}
     config |= {key: setting(dict.fromkeys(within_layers, True), value) for key, value in column.fixed.items()}
     experts = settings.take("expert_count", 0)
-    if experts or model_type == "granitemoehybrid":
-        config["num_local_experts"] = experts
-    if model_type == "gemma4_text":
-        config["enable_moe_block"] = bool(experts)
+    config["num_local_experts"] = experts or None
     family = family_of(config, label)
     if (architecture, experts) in _GROUPED and _ROUTING["groups"] not in settings.left:
         raise CheckpointError(

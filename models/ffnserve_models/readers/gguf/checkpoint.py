@@ -28,6 +28,12 @@ class GgufCheckpoint(Checkpoint):
 
     def __init__(self, files: GgufFiles) -> None:
         self.tensors = GgufTensors(files)
+        metadata = self.tensors.metadata
+        if (kind := str(metadata.get("general.type", "model"))) != "model":
+            raise CheckpointError(f"{files.label} is a GGUF file of type {kind[:100]!r}; give the model's own file")
+        self.architecture = str(metadata.get("general.architecture"))[:100]
+        start = f"{self.architecture}."
+        self.settings = {key.removeprefix(start): value for key, value in metadata.items() if key.startswith(start)}
         super().__init__(files)
         self._names = {layer: dict[str, str]() for layer in self.layers}
         for within in in_layers(self.family, self.tensors.locations):
@@ -48,6 +54,10 @@ class GgufCheckpoint(Checkpoint):
     def mlp_tensors(self, layer: str) -> list[str]:
         return [name for name, rest in self._names[layer].items() if _MLP.fullmatch(rest)]
 
+    def is_beyond_layers(self, name: str) -> bool:
+        """Whether a tensor is of a layer that predicts further tokens, which transformers does not run."""
+        return any(within.layer not in self._names for within in in_layers(self.family, [name]))
+
     def weight_digests(self, layer: str) -> dict[str, str] | None:
         names = self.mlp_tensors(layer)
         if any(self.tensors.infos[name].type not in FLOATS for name in names):
@@ -64,7 +74,7 @@ class GgufCheckpoint(Checkpoint):
         return [decoder.decode([token]) for token in tokens.read()]
 
     def _describe(self) -> tuple[dict[str, Any], Family]:
-        return describe(self.tensors.metadata, self.tensors.locations, self.files.label)
+        return describe(self.architecture, self.settings, self.tensors.locations, self.files.label)
 
     def _open_tensors(self) -> GgufTensors:
         return self.tensors

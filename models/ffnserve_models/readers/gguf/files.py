@@ -60,7 +60,8 @@ class GgufFiles(Files):
         found = [_model(wanted)] if _model(wanted) in files else variants.get(wanted.upper(), [])
         if len(found) > 1:
             raise CheckpointError(
-                f"{self._repo} has {len(found)} models of the variant {wanted}; after the colon, give one of {', '.join(found)}"
+                f"{self._repo} has {len(found)} models of the variant {wanted}; "
+                f"after the colon, give one of {', '.join(found)}"
             )
         if not found:
             choices = ", ".join(variants) or "no GGUF files"

@@ -31,7 +31,7 @@ class GgufTensors(Tensors):
                     "keep the names that llama-gguf-split gave, such as NAME-00001-of-00003.gguf"
                 )
             if not number:
-                self.metadata = metadata
+                self.metadata, self.first_path = metadata, files.get(part)
             for name in infos.keys() & self.infos.keys():
                 raise CheckpointError(f"{name} is in both {self.locations[name]} and {part}")
             self.infos |= infos
