@@ -7,8 +7,8 @@ from .parser import Flag
 SERVE = {
     "sources": Flag(
         "SOURCE",
-        "repositories, models, checkpoints or adapters (folders or Hub ids), and .onnx or .pt2 files "
-        "(default: the built-in examples)",
+        "repositories, models, checkpoints or adapters (folders or Hub ids), .gguf files or ID:VARIANT, "
+        "and .onnx or .pt2 files (default: the built-in examples)",
     ),
     "host": Flag("HOST", "address to listen on (default: 127.0.0.1)"),
     "allowed_hosts": Flag("NAME,...", "names by which callers reach us, such as a proxy's"),

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
 
-from ..sources.files import CheckpointError, Files, HubUnreachableError
+from ..sources.files import CheckpointError, Files
 from ..sources.hub_records import recall, remember
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
@@ -77,7 +77,7 @@ class GgufFiles(Files):
                 info = hub.HfApi().model_info(self._repo, revision=self._revision)
             listing = [info.sha, *(file.rfilename for file in info.siblings or ())]
             remember(key, json.dumps(listing))
-        except HubUnreachableError:
+        except CheckpointError:
             if not (listing := json.loads(recall(key) or "[]") or self._cached_listing()):
                 raise
         self._revision, *names = listing
@@ -86,7 +86,7 @@ class GgufFiles(Files):
     def _cached_listing(self) -> list[str | None]:
         """The commit and the files that another program has downloaded."""
         with suppress(hub.errors.CacheNotFound):
-            for repository in hub.scan_cache_dir().repos:
+            for repository in hub.scan_cache_dir(hub.constants.HF_HUB_CACHE).repos:
                 for each in repository.revisions if repository.repo_id == self._repo else ():
                     if (self._revision or "main") in (each.commit_hash, *each.refs):
                         paths = (file.file_path.relative_to(each.snapshot_path) for file in each.files)

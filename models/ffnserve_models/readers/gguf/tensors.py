@@ -13,7 +13,7 @@ from ...blocks.matrices import Matrix
 from ..sources.files import CheckpointError
 from ..sources.tensors import Tensors
 from .files import GgufFiles
-from .header import read_header
+from .header import TensorInfo, read_header
 from .unpacking import UNPACKERS
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -21,7 +21,8 @@ FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 class GgufTensors(Tensors):
     def __init__(self, files: GgufFiles) -> None:
-        self._files, self._parts, self.used, self.locations, self.infos = files, files.parts, set(), {}, {}
+        self._files, self._parts, self.used, self.locations = files, files.parts, set(), {}
+        self.infos: dict[str, TensorInfo] = {}
         for number, part in enumerate(files.parts):
             metadata, infos = read_header(files.get(part))
             place = metadata.get("split.no", 0), metadata.get("split.count", 1)
@@ -75,7 +76,7 @@ class GgufTensors(Tensors):
         if len(shape) - (index is not None) > 2:
             raise CheckpointError(f"{name} of {self.label} has shape {list(shape)}, which is not that of a matrix")
         if kind in FLOATS:
-            return torch.atleast_2d(self.as_stored(name, index).float())
+            return self.as_stored(name, index).float().reshape(-1, shape[-1])
         rows, (_, size) = (
             np.atleast_2d(self.as_bytes(name, index)),
             gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]],
