@@ -22,9 +22,6 @@ from ffnserve_models.readers.gguf.header import Strings
 
 from .config import READ_AS, ROPE_TENSORS, config_of
 
-# These tokenizers take each digit apart, which transformers does not know.
-_SPLITS_DIGITS = ("smollm", "refact", "starcoder")
-
 
 def load_local_half(
     checkpoint: GgufCheckpoint, remote: list[str], hollow: Callable[[Any], Any], options: dict[str, Any]
@@ -116,7 +113,7 @@ def _tokenizer(checkpoint: GgufCheckpoint) -> Any:
     if not isinstance(metadata.get("tokenizer.ggml.tokens"), Strings):
         return None
     tokenizer: Any = transformers.PreTrainedTokenizerFast.from_pretrained(path.parent, gguf_file=path.name)
-    if str(metadata.get("tokenizer.ggml.pre")) in _SPLITS_DIGITS:
+    if str(metadata.get("tokenizer.ggml.pre")) == "smollm":  # transformers does not know that it takes digits apart.
         backend, digits = tokenizer.backend_tokenizer, pre_tokenizers.Digits(individual_digits=True)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
     return tokenizer

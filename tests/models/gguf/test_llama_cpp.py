@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 
 from ffnserve import Client, load_offloaded
 from ffnserve.offloading.gguf.config import READ_AS
@@ -183,7 +184,7 @@ def test_a_real_q4_k_m_model_in_split_files_is_served_and_offloaded_exactly(tmp_
         assert max(errors) < 1e-5
         remote = load_offloaded(first, Client(server.url), "m")
         assert type(remote) is type(judge)
-        assert remote.tokenizer(text).input_ids == tokenizer(text).input_ids
+        assert remote.tokenizer(text).input_ids == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
         inputs = remote.tokenizer("The history of basketball began", return_tensors="pt")
         ours, theirs = (
             each.generate(**inputs, do_sample=False, min_new_tokens=64, max_new_tokens=64) for each in (remote, judge)
