@@ -8,7 +8,9 @@ import transformers
 
 from ffnserve import Client, ModelChangedError, load_offloaded
 from ffnserve_export.sources import open_source
+from ffnserve_models.readers.choice import reader_for
 from ffnserve_models.readers.digests import rounded_digests
+from ffnserve_models.readers.gguf.files import open_files
 from ffnserve_models.readers.gguf.tensors import GgufTensors
 from tests.judges import BlocksClient, observe
 from tests.models.gguf.samples import (
@@ -106,3 +108,18 @@ def test_the_fingerprint_follows_the_contents_and_the_revision_the_file(tmp_path
     assert digests.items() < a.weight_digests["0"].items()
     with pytest.raises(ValueError, match="--adapter is only for"):
         open_source(str(paths[0]), adapter=str(tmp_path)).layers()
+
+
+def test_gemma_4s_experts_keep_their_codes_under_their_scales(tmp_path):
+    tensors = model_tensors(DENSE | EXPERTS | {"ffn_down_exps": "Q5_1"})
+    sizes = dict.fromkeys(("post_ffw_norm", "post_ffw_norm_1", "post_ffw_norm_2", "pre_ffw_norm_2"), WIDTH)
+    sizes = {f"{name}.weight": size for name, size in (sizes | {"layer_output_scale": 1}).items()}
+    sizes |= {"ffn_gate_inp.scale": WIDTH, "ffn_down_exps.scale": 3}
+    tensors |= {f"blk.0.{name}": random_tensor("F32", size) for name, size in sizes.items()}
+    source = open_source(str(path := write(tmp_path / "m.gguf", tensors, "gemma4", MIXTURE)))
+    down = reader_for(open_files(str(path))).read("0").mlp.experts[2].down_proj.weight.data
+    expected = values(tensors["blk.0.ffn_down_exps.weight"])[2] * values(tensors["blk.0.ffn_down_exps.scale"])[2]
+    assert row_error(down.numpy(), expected.numpy()) < 1e-6
+    assert source.export(tmp_path / "m", "0", "fp32").layers[0].storage == "int5"
+    with pytest.raises(ValueError, match="--vocab needs neurons that share one way"):
+        source.export(tmp_path / "other", "0", "fp32", vocab=True)
