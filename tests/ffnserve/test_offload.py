@@ -14,9 +14,8 @@ from ffnserve import Client, ModelChangedError, load_offloaded, offload
 from ffnserve.offloading.capture import capture
 from ffnserve.offloading.swapping import SUPPORTED
 from ffnserve_export.exporter import export_checkpoint
-from ffnserve_models.readers.checkpoint import Checkpoint
 from ffnserve_models.readers.sources.files import Files
-from tests.judges import observe, sample_inputs, small_config, small_model
+from tests.judges import SPREAD_MIXTURES, BlocksClient, observe, sample_inputs, small_config, small_model
 from tests.quick import command_in_process
 from tests.support import DISTILGPT2, GRANITE, MINILM, SMOL, TEXT, hosted, randomised, row_error
 
@@ -62,30 +61,6 @@ def test_sentence_embeddings_are_the_same_and_a_bf16_model_is_close(exported):
                 assert row_error(embed(remote), local) < tolerance
 
 
-class BlocksClient(Client):
-    """Answers from the checkpoint's own blocks, so that every family is tried without an export for each."""
-
-    def __init__(self, folder):
-        self.checkpoint = Checkpoint(Files(str(folder)))
-        self.digests = {layer: self.checkpoint.weight_digests(layer) for layer in self.checkpoint.layers}
-
-    def describe(self, name, layer):
-        digests = self.checkpoint.tensors.digests
-        return {
-            "name": name,
-            "fingerprint": "f",
-            "tf32": False,
-            "precision": "fp32",
-            "source": "blocks",
-            "measured_error": {"max": 0},
-            "layers": [{"d_in": 16, "weight_digests": self.digests[layer]}],
-            "source_digests": digests,
-        }
-
-    def transform(self, name, x, layer, part, **_):
-        return self.checkpoint.read(layer).mlp(x)
-
-
 @torch.no_grad()
 @pytest.mark.parametrize("model_type", SUPPORTED)
 def test_every_supported_family_is_swapped_in_the_right_place(tmp_path, model_type):
@@ -97,6 +72,12 @@ def test_every_supported_family_is_swapped_in_the_right_place(tmp_path, model_ty
     for remote in (model, load_offloaded(tmp_path, client, "m")):
         assert remote.num_parameters() == model.num_parameters() < size
         assert row_error(remote(**inputs)[0].numpy(), local) < 1e-5
+
+
+@pytest.mark.parametrize(("model_type", "settings"), SPREAD_MIXTURES, ids=str)
+def test_a_mixture_that_is_spread_over_its_layer_is_refused(model_type, settings):
+    with pytest.raises(ValueError, match="spreads it over several modules"):
+        offload(small_model(model_type, **settings), None, "m")
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from ..blocks.feed_forward import GATED, Block, FeedForward, ScaledBlock
 from ..blocks.mixture import MixtureOfExperts
 from .adapters.lora import Adapter
 from .digests import rounded_digests
-from .families.family import Config, Stack, setting
+from .families.family import Config, Family, Stack, setting
 from .families.places import MlpLocation, as_configured, in_layers, locate, mlp_modules
 from .families.table import ACTIVATION_NAMES, family_of
 from .filling import filled
@@ -26,13 +26,12 @@ from .sources.tensors import Tensors
 class Checkpoint:
     def __init__(self, files: Files, adapter: Files | None = None) -> None:
         self.files = files
-        self.config = files.read_json("config.json")
         # These are settled before any weights are downloaded.
-        self.family = family_of(self.config, files.label)
+        self.config, self.family = self._describe()
         self._scheme = scheme_of(self.config, files.label)
         self._activations = {stack: self._activation(stack) for stack in self.family.stacks}
         self.adapter = Adapter(adapter) if adapter else None
-        self.tensors = Tensors.of_transformers(files, self.config)
+        self.tensors = self._open_tensors()
         self._places = as_configured(locate(self.family, self.tensors.locations, files.label), self.config, files.label)
         if not self._places:
             raise CheckpointError(f"{files.label} has none of the FFN tensors of a {self.config['model_type']} model")
@@ -47,6 +46,13 @@ class Checkpoint:
     def read_base(self, layer: str) -> nn.Module | None:
         """The layer without its adapter, if that changes it."""
         return self._read(layer, None) if self._adapted.get(layer) else None
+
+    def _describe(self) -> tuple[dict[str, Any], Family]:
+        config = self.files.read_json("config.json")
+        return config, family_of(config, self.files.label)
+
+    def _open_tensors(self) -> Tensors:
+        return Tensors.of_transformers(self.files, self.config)
 
     def _read(self, layer: str, adapter: Adapter | None) -> nn.Module:
         family, place = self.family, self._places[layer]
@@ -67,7 +73,7 @@ class Checkpoint:
 
     def weight_digests(self, layer: str) -> dict[str, str] | None:
         """By these, a live model can tell that it has this layer's MLP. Its weights must be stored as they run."""
-        if self._scheme or self._adapted.get(layer):
+        if self._scheme or self._adapted.get(layer) or (self.family.mixture and not self.family.mixture.has_module):
             return None
         starts = tuple(f"{path}." for path in mlp_modules(self._places[layer]))
         names = [name for name in self.tensors.locations if name.startswith(starts)]
@@ -87,7 +93,7 @@ class Checkpoint:
             activation = {inner: gated for gated, inner in GATED.items()}.get(activation, f"gated {activation}")
         if place.is_mixture and self.family.mixture:
             reader = MixtureReader(tensors, self.family.mixture, place.projections.up, label)
-            return reader.read(config, activation, has_bias)
+            return reader.read(config, activation, has_bias, float(setting(config, self.family.eps)))
         state = tensors.projections(place.projections, has_bias, self.family.transposed)
         (d_ff, d_model), d_out = state["up_proj.weight"].shape, len(state["down_proj.weight"])
         with torch.device("meta"):
@@ -117,7 +123,7 @@ class Checkpoint:
         names = [name for projections in family.projections for name in projections]
         names += [family.input_norm, family.output_norm, family.layer_scale]
         return {
-            name.partition(".")[0] for name in (*names, *(family.mixture.routers if family.mixture else ())) if name
+            name.partition(".")[0] for name in (*names, *(family.mixture.names() if family.mixture else ())) if name
         }
 
     def _match(self, adapter: Adapter) -> dict[str, dict[str, str]]:

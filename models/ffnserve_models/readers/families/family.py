@@ -1,7 +1,7 @@
 """What a row of the family table can say."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 Config = Mapping[str, Any]
@@ -44,24 +44,46 @@ class Projections(NamedTuple):
 
 @dataclass(frozen=True)
 class Mixture:
-    """A layer's mixture of experts. Names other than the routers' start inside the mixture's own module."""
+    """A layer's mixture of experts. Names other than the routers' start inside the mixture's module, if it has one."""
 
     routers: tuple[str, ...]  # These are alternatives, as saved and as in memory. Each starts with that module's name.
-    experts: tuple[
-        Projections, ...
-    ]  # These are alternatives too. {} is an expert's number; without it they are stacked.
+    experts: tuple[Projections, ...]  # These are alternatives too. {} is an expert's number, unless they are stacked.
     top_k: Setting
     routing: Mapping[str, object] = field(default_factory=dict)  # Each field of Routing is a constant or a Setting.
     method: Setting = Setting(None, None)  # noqa: RUF009
     methods: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # Each method adds these to `routing`.
     choice_bias: str | None = None
-    shared: str | None = None
+    shared: Projections | None = None
     shared_gate: str | None = None
-    transposed: bool = False  # Stacked experts' matrices are [in, out].
+    has_module: bool = True  # One module of the layer is the whole mixture.
+    norms: Mapping[str, str] = field(default_factory=dict)  # The gain of each of MixtureOfExperts's `norms`
+    expert_scales: str | None = None  # Each expert's output is multiplied by its entry.
+    transposed: bool | None = False  # Stacked experts' matrices are [in, out]. With None, their shapes tell.
     bias: bool = False  # The router and the routed experts have biases.
     interleaved: bool = False  # Where the gate and up are one matrix, their rows take turns.
     clamp: tuple[Setting, Setting] | None = None
     returns_pair: bool = False  # In transformers, the module returns the router's scores beside its output.
+
+    def names(self) -> list[str]:
+        """Everything that starts at the layer."""
+        if self.has_module:
+            return list(self.routers)
+        modules = [name for projections in (*self.experts, self.shared or ()) for name in projections]
+        return [name for name in (*self.routers, *modules, *self.norms.values(), self.expert_scales) if name]
+
+
+@dataclass(frozen=True)
+class Gguf:
+    """What llama.cpp makes of a family. Its files name no activation, so that is the family's default."""
+
+    architecture: str
+    sign: str | None = None  # Where families share an architecture, a layer of this one has this tensor.
+    input_norms: tuple[str, ...] = ("ffn_norm",)  # The first of these that the file has comes before the MLP.
+    final_norm: str = "output_norm"
+    is_fused: bool = False  # ffn_up has the gate's rows, and then its own.
+    keys: Mapping[str, str] = field(default_factory=dict)  # The file's key for each of these keys of the config
+    # The architecture fixes these keys of the config. Each is a constant, or a function of a layer's tensors' names.
+    fixed: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -90,3 +112,7 @@ class Family:
     refused: tuple[str, ...] = ()  # If one of these keys is true, the layer computes something that we do not.
     # Tensors whose names start like this belong to no stack. transformers does not run a head for further tokens.
     ignored: str = r"mtp\."
+    gguf: Gguf | None = None
+
+    def in_gguf(self, architecture: str, **how: Any) -> "Family":
+        return replace(self, gguf=Gguf(architecture, **how))
