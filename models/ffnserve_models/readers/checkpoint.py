@@ -18,7 +18,7 @@ from .families.table import ACTIVATION_NAMES, family_of
 from .filling import filled
 from .layer_tensors import LayerTensors
 from .mixtures import MixtureReader
-from .quantisation import scheme_of
+from .quantisation.schemes import scheme_of
 from .sources.files import CheckpointError, Files
 from .sources.tensors import Tensors
 

@@ -11,7 +11,7 @@ from ffnserve_ir.matrix import StoredMatrix
 from ..blocks.matrices import Matrix, widened
 from .adapters.lora import Adapter
 from .families.family import Projections
-from .quantisation import ACTIVATION_TENSORS, Scheme
+from .quantisation.scheme import ACTIVATION_TENSORS, Scheme
 from .sources.files import CheckpointError
 from .sources.tensors import Tensors
 

@@ -1,0 +1,1 @@
+"""Reads the matrices of quantised checkpoints. Each scheme only unpacks its tensors into a `StoredMatrix`."""
