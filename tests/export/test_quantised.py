@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 from compressed_tensors import ModelCompressor, quantization
+from compressed_tensors.compressors.nvfp4 import NVFP4PackedCompressor, unpack_fp4_from_uint8
+from compressed_tensors.quantization.lifecycle.forward import dequantize
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -129,6 +131,32 @@ def test_a_quantised_checkpoint_reads_as_its_library_widens_it(tmp_path, name):
     assert kind in (quantised_form(first.up_proj).format.name, "fp32")
 
 
+def test_compressed_tensors_nvfp4_divides_by_its_global_scale(tmp_path):
+    """Its `decompress` would round to bf16, so the judge is the two functions that it calls."""
+    scheme, model = quantization.preset_name_to_scheme("NVFP4", ["Linear"]), small_model("llama", **SIZES)
+
+    def change(stored):
+        wide = {}
+        for name in [name for name in stored if ".mlp." in name]:
+            (outputs, inputs), module = stored[name].shape, name.removesuffix("weight")
+            scales, whole = (
+                (torch.rand(outputs, inputs // 16) * 400 + 1).to(torch.float8_e4m3fn).float(),
+                torch.tensor([3e3]),
+            )
+            given = {"weight": stored.pop(name), "weight_scale": scales, "weight_global_scale": whole}
+            packed = NVFP4PackedCompressor.compress(given | {"input_global_scale": whole}, scheme)
+            stored |= {module + key: tensor.clone() for key, tensor in packed.items()}
+            codes = unpack_fp4_from_uint8(packed["weight_packed"], outputs, inputs, torch.float32)
+            wide[name] = dequantize(codes, scales, args=scheme.weights, global_scale=whole, dtype=torch.float32)
+        return wide
+
+    settings = {"format": "nvfp4-pack-quantized", "config_groups": {"a": scheme.model_dump(mode="json")}}
+    model = requantised(tmp_path, model, settings | {"quant_method": "compressed-tensors"}, change)
+    ours = quantised_form(Checkpoint(Files(str(tmp_path))).read("0").mlp.down_proj)
+    assert ours.format.name == "nvfp4"
+    assert row_error(ours.values(), model.layers[0].mlp.down_proj.weight.detach().numpy()) < 2e-7
+
+
 @pytest.mark.parametrize("name", ["W4A16_ASYM", "mxfp4", "fp8 experts", "fp8 in some experts"])
 def test_it_is_served_at_its_stored_size_on_both_engines(tmp_path, name):
     kind, build = CASES[name]
@@ -150,9 +178,9 @@ def test_it_is_served_at_its_stored_size_on_both_engines(tmp_path, name):
 @pytest.mark.parametrize(
     ("settings", "phrase"),
     [
-        ({"quant_method": "gptq"}, "with gptq"),
+        ({"quant_method": "hqq"}, "with hqq"),
         ({"load_in_4bit": True}, "with bitsandbytes"),
-        ({"format": "nvfp4-pack-quantized"}, "format nvfp4"),
+        ({"format": "mxfp4-pack-quantized"}, "format mxfp4"),
         ({"config_groups": {"a": {"weights": {"num_bits": 3}}}}, "3-bit int"),
         ({"transform_config": {"config_groups": {}}}, "transform_config"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),

@@ -18,7 +18,7 @@ from .families.table import ACTIVATION_NAMES, family_of
 from .filling import filled
 from .layer_tensors import LayerTensors
 from .mixtures import MixtureReader
-from .quantisation.schemes import scheme_of
+from .quantisation.schemes import scheme_beside_config, scheme_of
 from .sources.files import CheckpointError, Files
 from .sources.tensors import Tensors
 
@@ -29,10 +29,11 @@ class Checkpoint:
         self.config = files.read_json("config.json")
         # These are settled before any weights are downloaded.
         self.family = family_of(self.config, files.label)
-        self._scheme = scheme_of(self.config, files.label)
+        self._scheme = scheme_of(self.config, files)
         self._activations = {stack: self._activation(stack) for stack in self.family.stacks}
         self.adapter = Adapter(adapter) if adapter else None
         self.tensors = Tensors.of_transformers(files, self.config)
+        self._scheme = self._scheme or scheme_beside_config(files, self.tensors.locations)
         self._places = as_configured(locate(self.family, self.tensors.locations, files.label), self.config, files.label)
         if not self._places:
             raise CheckpointError(f"{files.label} has none of the FFN tensors of a {self.config['model_type']} model")

@@ -45,8 +45,7 @@ class LayerTensors:
         matrix, bias = self._matrix(stem, expert), None
         if (whole := self._replacement(f"{module}.weight")) is not None:
             matrix = whole
-        # MXFP4 has the outputs first, whatever the unquantised layout.
-        if transposed and not (isinstance(matrix, StoredMatrix) and matrix.format.name == "mxfp4"):
+        if transposed and not (isinstance(matrix, StoredMatrix) and self._scheme and self._scheme.outputs_first):
             matrix = widened(matrix).T
         if bias_name:
             bias = self._floats(bias_name, expert)
@@ -64,11 +63,14 @@ class LayerTensors:
         # Stacked experts are often bare parameters, such as down_proj and down_proj_bias.
         start = stem.removesuffix("weight") if stem.endswith(".weight") else f"{stem}_"
         bias = f"{start}bias" if has_bias and f"{start}bias" in self._tensors else None
-        self._tensors.used.update(stem + ending for ending in self._endings(stem))
+        self._tensors.used.update(self._parts(stem).values() or [stem])
         if has_bias:
             self._tensors.used.add(f"{start}bias")
         if self._scheme:
             self._tensors.used.update(start + name for name in ACTIVATION_TENSORS)
+            # AutoGPTQ writes a bias of zeros where the model has none.
+            if not has_bias and f"{start}bias" in self._tensors and self._tensors[f"{start}bias"].any():
+                raise CheckpointError(f"{self._tensors.label} has {start}bias, which its config does not call for")
         return stem, bias
 
     def projections(
@@ -121,21 +123,20 @@ class LayerTensors:
 
     def _stem(self, module: str) -> str | None:
         stems = (f"{self.prefix}{module}.weight", self.prefix + module)
-        return next((stem for stem in stems if stem + self._endings(stem)[0] in self._tensors), None)
+        return next((stem for stem in stems if stem in self._tensors or self._parts(stem)), None)
 
-    def _endings(self, stem: str) -> tuple[str, ...]:
-        """A quantised checkpoint leaves some matrices as they were."""
-        return self._scheme.endings if self._scheme and stem + self._scheme.endings[0] in self._tensors else ("",)
+    def _parts(self, stem: str) -> dict[str, str]:
+        return self._scheme.names(stem, self._tensors) if self._scheme else {}
 
     def _matrix(self, stem: str, expert: int | None) -> Matrix:
-        endings, tensors = self._endings(stem), self._tensors
-        if not self._scheme or endings == ("",):
+        names, tensors = self._parts(stem), self._tensors
+        if not (self._scheme and names):
             return self._floats(stem, expert)
-        parts = {ending: tensors.as_stored(stem + ending, expert) for ending in endings if stem + ending in tensors}
+        parts = {ending: tensors.as_stored(name, expert) for ending, name in names.items() if name in tensors}
         try:
             return self._scheme.read(parts)
         except KeyError as error:
-            raise CheckpointError(f"{tensors.label} has no tensor {stem}{error.args[0]}") from None
+            raise CheckpointError(f"{tensors.label} has no tensor {names[error.args[0]]}") from None
         except (ValueError, RuntimeError) as error:
             raise CheckpointError(f"{stem} of {tensors.label} cannot be widened: {error}") from error
 

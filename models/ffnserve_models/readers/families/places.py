@@ -42,9 +42,8 @@ def in_layers(family: Family, tensors: Collection[str]) -> list[TensorName]:
 def locate(family: Family, tensors: Collection[str], label: str) -> dict[str, MlpLocation]:
     """Where each layer is, among these tensor names."""
     routers = [Projections(router, router) for router in (family.mixture.routers if family.mixture else ())]
-    signs = {
-        f"{each.up}.{end}": each for each in (*family.projections, *routers) for end in ("weight", "weight_packed")
-    }
+    endings = ("weight", "weight_packed", "qweight")
+    signs = {f"{each.up}.{end}": each for each in (*family.projections, *routers) for end in endings}
     found = [within for within in in_layers(family, tensors) if within.rest in signs]
     places: dict[str, MlpLocation] = {}
     for within in sorted(found, key=lambda within: (family.stacks.index(within.stack), within.number)):

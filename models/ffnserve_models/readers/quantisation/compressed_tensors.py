@@ -10,17 +10,22 @@ from ffnserve_ir.matrix import StoredMatrix
 
 from ..families.family import Config
 from ..sources.files import CheckpointError
-from .scheme import SUPPORTED, Parts, warn_of_activations
-from .unpacking import WHOLE, fp8_codes, tiled, unpacked
+from .scheme import Parts, Scheme, refusal, warn_of_activations
+from .unpacking import NVFP4_GROUP, WHOLE, fp8_codes, nvfp4, tiled, unpacked
 
 _FORMATS = ("float-quantized", "int-quantized", "pack-quantized", "naive-quantized")
 _KINDS: dict[tuple[str, int], str] = {("float", 8): "fp8", ("int", 8): "int8", ("int", 4): "int4"}
 
 
-class CompressedTensors:
+def compressed_tensors(settings: Config, label: str) -> Scheme:
+    others = ("", "_packed", "_shape", "_zero_point", "_g_idx", "_global_scale")
+    return Scheme(("_scale",), others, _Reader(settings, label).read)
+
+
+class _Reader:
     def __init__(self, settings: Config, label: str) -> None:
         def refuse(what: str) -> CheckpointError:
-            return CheckpointError(f"{label} is quantised with compressed-tensors' {what}; {SUPPORTED}")
+            return refusal(label, f"compressed-tensors' {what}")
 
         for key in ("sparsity_config", "moe_sparsity_config", "transform_config"):
             if settings.get(key) and settings[key].get("format") != "dense":
@@ -30,6 +35,9 @@ class CompressedTensors:
         for group in [group for group in groups if group.get("weights")]:
             weights, stored_as = group["weights"], group.get("format") or settings.get("format")
             number = (weights.get("type", "int"), weights.get("num_bits", 8))
+            is_nvfp4 = number == ("float", 4) and weights.get("group_size") == NVFP4_GROUP
+            if is_nvfp4 and stored_as == "nvfp4-pack-quantized":
+                continue
             if stored_as not in _FORMATS:
                 raise refuse(f"format {stored_as}")
             if number not in _KINDS:
@@ -42,7 +50,12 @@ class CompressedTensors:
             warn_of_activations(label)
 
     def read(self, parts: Parts) -> StoredMatrix:
-        zeros, kind = parts.get("_zero_point"), self._kind_of(parts)
+        zeros = parts.get("_zero_point")
+        if "_global_scale" in parts or parts["_scale"].dtype == torch.float8_e4m3fn:
+            if "_g_idx" in parts or (zeros is not None and zeros.float().any()):
+                raise ValueError("NVFP4 with a zero point or a g_idx is not implemented")
+            return nvfp4(parts["_packed"], parts["_scale"], 1 / parts["_global_scale"].float())
+        kind = self._kind_of(parts)
         if "_packed" in parts:
             bits, (outputs, inputs) = 4 if kind == "int4" else 8, parts["_shape"].tolist()
             codes = unpacked(parts["_packed"], bits)[:, :inputs]
@@ -56,13 +69,23 @@ class CompressedTensors:
             raise ValueError("fp8 with a zero point is not implemented")
         else:
             codes, zeros = fp8_codes(parts[""]), None
-        return tiled(kind, codes, parts["_scale"], self._tiles.get(kind, []), zeros)
+        return tiled(kind, codes, parts["_scale"], self._tiles.get(kind, []), zeros, _order(parts, codes.shape[1]))
 
     def _kind_of(self, parts: Parts) -> str:
         if "_packed" not in parts:
             return "int8" if parts[""].dtype == torch.int8 else "fp8"
         fits_four_bits = parts["_packed"].shape[-1] == -(-int(parts["_shape"][-1]) // 8)
         return "int4" if fits_four_bits and "int4" in self._tiles else "int8"
+
+
+def _order(parts: Parts, inputs: int) -> Tensor | None:
+    """`actorder: group` gives each input's group, or -1 if that was never filled in."""
+    if "_g_idx" not in parts or (parts["_g_idx"] == -1).all():
+        return None
+    groups, (in_order, order) = parts["_scale"].shape[-1], parts["_g_idx"].long().sort(stable=True)
+    if inputs % groups or not in_order.equal(torch.arange(inputs) // (inputs // groups)):
+        raise ValueError(f"its g_idx does not share {inputs} inputs evenly among {groups} groups")
+    return order
 
 
 def _tile_of(weights: Mapping[str, Any]) -> tuple[int, ...] | None:
