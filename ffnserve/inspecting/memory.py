@@ -8,16 +8,17 @@ from ffnserve_ir.folder.tensor_file import map_tensors
 from ffnserve_ir.matrix import StoredMatrix
 from ffnserve_ir.operations import Linear, Opaque
 from ffnserve_ir.tensors import ExpertTensors, Tensors
-from ffnserve_ir.weight_formats import FORMATS, Precision
+from ffnserve_ir.weight_formats import Precision
+from ffnserve_server.engine.onnx.codes import session_bytes
 
 Backend = Literal["kernels", "onnxruntime", "cuda"]
 
 
 def matrix_bytes(matrix: StoredMatrix, precision: Precision, backend: Backend) -> int:
-    """The kernels keep every format as it is stored. A session keeps only integers so, and widens the rest."""
-    if backend == "kernels" or matrix.format.is_quantised:
+    """The kernels keep every format as it is stored."""
+    if backend == "kernels":
         return sum(tensor.nbytes for tensor in matrix.tensors("").values())
-    return len(matrix) * matrix.inputs * (2 if backend == "cuda" and FORMATS[precision].is_half else 4)
+    return session_bytes(matrix, precision, is_cpu=backend != "cuda")
 
 
 def is_opaque(layer: Layer) -> bool:

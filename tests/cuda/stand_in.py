@@ -5,6 +5,7 @@ they legally may. No other kernel runs, and nothing follows about a real card's 
 """
 
 import ctypes
+import os
 import re
 import subprocess
 import sys
@@ -37,7 +38,8 @@ def build(folder):
     subprocess.run([*compiler, "-o", DRIVER], cwd=folder, check=True)
     for library in {*libraries, "libcurand.so.10"}:
         (folder / library).symlink_to(DRIVER)
-    return {"PYTHONPATH": str(WHEEL), "LD_LIBRARY_PATH": str(folder)}
+    paths = os.pathsep.join(filter(None, [str(WHEEL), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": paths, "LD_LIBRARY_PATH": str(folder)}
 
 
 def count(name):

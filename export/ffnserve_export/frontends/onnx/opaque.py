@@ -84,9 +84,8 @@ def _build(
         if node.name in rounded:
             matrix, bias = rounded[node.name]
             rows = builder.rounded(op("Reshape", inputs[0], [-1, matrix.inputs]), precision)
-            y = builder.wide(
-                builder.rounded(builder.product(rows, f"{survey.prefix}{node.name}", matrix, bias), precision)
-            )
+            y = builder.product(rows, f"{survey.prefix}{node.name}", matrix, bias, precision)
+            y = builder.wide(builder.rounded(y, precision))
             shape = op("Concat", op("Slice", op("Shape", inputs[0]), [0], [-1]), [len(matrix)], axis=0)
             graph.node.append(helper.make_node("Reshape", [y, shape], node.output, node.name))
             continue

@@ -2,10 +2,13 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ffnserve_ir.weight_formats import FORMATS, Precision
+
+from ..onnx.builder import OnnxModel
 
 # The pinned onnxruntime-gpu has machine code for these, and no PTX from which the driver could make more.
 CAPABILITIES = ((7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (12, 0))
@@ -33,6 +36,22 @@ def idle_tensor_cores(precision: Precision, tf32: bool, capability: tuple[int, i
     if capability >= _AMPERE:
         remedy = "serve it with --tf32, or export it with --precision bf16 or fp16"
     return f"{what} leaves the card's tensor cores idle; if two or three digits are enough, {remedy}"
+
+
+def widened_codes(models: Sequence[OnnxModel]) -> str | None:
+    """What one layer's quantised matrices will take, if the card cannot keep their codes."""
+    matrices = {name: matrix for model in models for name, matrix in model.widened.items()}
+    if not matrices:
+        return None
+    floats = {name: model.weight_inputs[name] for model in models for name in model.widened}.values()
+    stored = sum(tensor.nbytes for matrix in matrices.values() for tensor in matrix.tensors("").values())
+    taken = sum(array.size * dtype.itemsize for array, dtype in floats)
+    kinds = " and ".join(sorted({matrix.format.name for matrix in matrices.values()}))
+    remedy = "; --precision bf16 or fp16 halves that" if any(dtype.itemsize == 4 for _, dtype in floats) else ""
+    return (
+        f"CUDA has no exact operator for these {kinds} weights, so each such layer's will take "
+        f"{taken / 1e6:,.1f} MB, which is {taken / stored:.1f} times their stored size{remedy}"
+    )
 
 
 def unused_card(root: Path = Path("/")) -> str | None:

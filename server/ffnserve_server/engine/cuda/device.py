@@ -6,7 +6,6 @@ import logging
 import math
 import threading
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,10 @@ from ffnserve_ir.weight_formats import FORMATS, FP32, Precision
 
 from ..device import Array, Backend, Rows
 from ..onnx.backend import Batch, OnnxBackend
+from ..onnx.builder import OnnxModel
 from ..onnx.stages import Port, Stage
-from .advice import idle_tensor_cores, missing_machine_code
+from .advice import idle_tensor_cores, missing_machine_code, widened_codes
+from .binding import Session
 from .driver import Card
 from .edges import HALF_TYPES, TARGET
 from .pipeline import LANES, Pipeline, Work
@@ -48,11 +49,19 @@ class Cuda:
         self._pipeline = _PIPELINES[index]
         if self._pipeline.max_bytes != max_bytes:
             raise LoadError(f"this process has opened {self.name} already, with another limit on its memory")
+        self._warnings: set[str] = set()
         self._card = card = self._pipeline.card
         log.info("using %s, %s, of compute capability %d.%d; %s", self.name, card.name, *card.capability, self._usage())
 
     def backend_for(self, graph: Graph, is_only_layer: bool) -> Backend:
-        return OnnxBackend(self, TARGET, partial(self._pipeline.open, tf32=self.tf32))
+        return OnnxBackend(self, TARGET, self._open)
+
+    def _open(self, models: Sequence[OnnxModel]) -> list[Session]:
+        # This comes first, since the weights may not fit.
+        if (warning := widened_codes(models)) and warning not in self._warnings:
+            self._warnings.add(warning)
+            log.warning("%s", warning)
+        return self._pipeline.open(models, self.tf32)
 
     def chain(self, stages: Sequence[Stage], gives_indices: bool) -> "CudaChain":
         return CudaChain(self._pipeline, stages, gives_indices)

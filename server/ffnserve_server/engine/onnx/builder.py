@@ -10,6 +10,8 @@ from onnx import TensorProto, helper, numpy_helper
 from ffnserve_ir.matrix import Array, StoredMatrix
 from ffnserve_ir.weight_formats import FORMATS, FP32, Precision
 
+from .codes import CodeLayout, code_layout, operands
+
 # From 23, GELU and RMSNorm are single nodes with CUDA kernels in every precision.
 OPSET = 23
 # Nodes whose names start so only work out shapes, and may stay on the CPU.
@@ -26,6 +28,7 @@ class OnnxModel(NamedTuple):
     proto: onnx.ModelProto
     weights: Mapping[str, Array] = {}
     weight_inputs: Mapping[str, tuple[Array, DType]] = {}
+    widened: Mapping[str, StoredMatrix] = {}  # The quantised matrices that it takes as floats, by their weights' names
 
 
 class Target(NamedTuple):
@@ -50,6 +53,7 @@ class OnnxBuilder:
         self._shapes: set[str] = set()
         self._weights: dict[str, Array] = {}
         self._weight_inputs: dict[str, tuple[Array, DType]] = {}
+        self._widened: dict[str, StoredMatrix] = {}
 
     def input(self, name: str, shape: Sequence[int | str], dtype: Any = FP32.dtype) -> str:
         self.graph.input.append(helper.make_tensor_value_info(name, element_of(dtype), shape))
@@ -106,23 +110,33 @@ class OnnxBuilder:
         narrow = value if self.dtype(value) == row.dtype else self.cast(self.wide(value), row.dtype)
         return self.wide(narrow) if self.target.is_cpu else narrow
 
-    def product(self, x: str, name: str, matrix: StoredMatrix, bias: Array | None) -> str:
+    def product(self, x: str, name: str, matrix: StoredMatrix, bias: Array | None, precision: Precision) -> str:
         """[rows, inputs] -> [rows, outputs], in x's type."""
-        dtype, stored = self.dtype(x), matrix.format
+        dtype, is_quantised = self.dtype(x), matrix.format.is_quantised
         biases = [] if bias is None else [self.weight(f"{name}.bias", bias, dtype)]
-        if stored not in (FORMATS["int8"], FORMATS["int4"]):
-            weight = self.weight(f"{name}.weight", matrix.values() if stored.is_quantised else matrix.weight, dtype)
-            return self.node("Gemm", x, weight, *biases, transB=1)
-        # It scales each row of x apart, so requests cannot affect each other. Without accuracy_level 4, which
-        # multiplies in int8, one row is many times slower than in fp32.
-        arrays = {"codes": matrix.weight, "scales": matrix.blocks["scales"]}
-        if stored.offset:
-            zeros = np.pad(matrix.blocks["zeros"], ((0, 0), (0, matrix.weight.shape[1] % 2)))
-            arrays["zeros"] = zeros[:, ::2] | zeros[:, 1::2] << 4
-        codes = [self.weight(f"{name}.{key}", array, array.dtype) for key, array in arrays.items()]
-        sizes = {"K": matrix.inputs, "N": len(matrix), "bits": stored.bits, "block_size": stored.group}
-        y = self.node("MatMulNBits", x, *codes, accuracy_level=4, **sizes)
-        return self.node("Add", y, *biases) if biases else y
+        if layout := code_layout(matrix, precision, self.target.is_cpu):
+            y = self._product_of_codes(x, name, matrix, layout, FORMATS[precision].is_quantised)
+            return self.node("Add", y, *biases) if biases else y
+        if is_quantised:
+            self._widened[f"{name}.weight"] = matrix
+        weight = self.weight(f"{name}.weight", matrix.values() if is_quantised else matrix.weight, dtype)
+        return self.node("Gemm", x, weight, *biases, transB=1)
+
+    def _product_of_codes(self, x: str, name: str, matrix: StoredMatrix, layout: CodeLayout, rounds: bool) -> str:
+        given = {
+            key: self.weight(f"{name}.{key}", array, array.dtype if array.dtype == np.uint8 else self.dtype(x))
+            for key, array in operands(matrix, layout).items()
+        }
+        if matrix.order is not None:
+            x = self.node("Gather", x, self.weight(f"{name}.order", matrix.order, np.int32), axis=1)
+        offsets = given.pop("offsets", None)
+        settings = {"K": matrix.inputs, "N": len(matrix), "bits": layout.bits, "block_size": layout.block}
+        # At level 4 a CPU rounds x to int8. It scales each row apart, so requests cannot affect each other.
+        y = self.node("MatMulNBits", x, *given.values(), accuracy_level=4 if rounds else 0, **settings)
+        if not offsets:
+            return y
+        sums = self.node("ReduceSum", self.node("Reshape", x, [-1, layout.blocks, layout.block]), [2], keepdims=0)
+        return self.node("Add", y, self.node("Gemm", sums, offsets, transB=1))
 
     def transposed_product(self, x: str, name: str, matrix: StoredMatrix) -> str:
         """[rows, outputs] -> [rows, inputs], in float32."""
@@ -134,7 +148,7 @@ class OnnxBuilder:
         contrib = {_CONTRIB: 1} if any(node.domain == _CONTRIB for node in self.graph.node) else {}
         imports = [helper.make_opsetid(*each) for each in (contrib | dict(opsets)).items()]
         proto = helper.make_model(self.graph, ir_version=_IR_VERSION, opset_imports=imports)
-        return OnnxModel(proto, self._weights, self._weight_inputs)
+        return OnnxModel(proto, self._weights, self._weight_inputs, self._widened)
 
     def _noted(self, value: str, dtype: Any) -> str:
         if np.dtype(dtype).itemsize == 2:

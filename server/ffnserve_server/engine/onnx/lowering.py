@@ -124,7 +124,7 @@ class Lowering:
                 label = prefix + name + ("" if linear.precision == "fp32" else "/widened")
                 return builder.transposed_product(rows, label, tensors.matrix(name, kind.width, linear.outputs))
             matrix = tensors.matrix(name, linear.outputs, kind.width)
-            return builder.product(rows, prefix + name, matrix, tensors.bias(name, linear.outputs))
+            return builder.product(rows, prefix + name, matrix, tensors.bias(name, linear.outputs), linear.precision)
 
         def of_expert(number: int, rows: str) -> str | None:
             tensors = self._tensors.of_expert(number)
