@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from ffnserve import Client
+from ffnserve import Client, load_offloaded
 from ffnserve_export.exporter import export_checkpoint
 from ffnserve_ir.weight_formats import TOLERANCES
 from ffnserve_models.blocks.matrices import quantised_form
@@ -95,6 +95,15 @@ def test_settings_may_lie_beside_the_config(tmp_path):
         (tmp_path / file).write_text(json.dumps(settings))
         assert_weights(read(tmp_path, tensors, None), tensors)
         (tmp_path / file).unlink()
+
+
+def test_a_checkpoint_whose_attention_transformers_would_misread_is_not_offloaded(tmp_path):
+    tensors, modelopt = fixture("modelopt_fp8")
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    for settings, phrase in [(modelopt, "ModelOpt"), ({"quant_method": "fp8"}, "AutoFP8"), (None, "hf_quant_config")]:
+        checkpoint(tmp_path, tensors, settings)
+        with pytest.raises(CheckpointError, match=f"{phrase}.*transformers would load its weights wrongly"):
+            load_offloaded(str(tmp_path), None, "m")
 
 
 def test_gptqs_two_files_of_settings_must_agree_on_the_zeros(tmp_path):

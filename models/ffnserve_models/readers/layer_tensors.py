@@ -126,7 +126,7 @@ class LayerTensors:
         return next((stem for stem in stems if stem in self._tensors or self._parts(stem)), None)
 
     def _parts(self, stem: str) -> dict[str, str]:
-        return self._scheme.names(stem, self._tensors) if self._scheme else {}
+        return self._scheme.names(stem, self._tensors.locations) if self._scheme else {}
 
     def _matrix(self, stem: str, expert: int | None) -> Matrix:
         names, tensors = self._parts(stem), self._tensors

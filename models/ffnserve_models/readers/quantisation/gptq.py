@@ -27,7 +27,7 @@ def gptq(settings: Config, label: str) -> Scheme:
     overrides = [each for each in (settings.get("dynamic") or {}).values() if each]
     if unknown := {key for each in overrides for key in each} - _OVERRIDES:
         raise refusal(label, f"GPTQ's dynamic {min(unknown)}")
-    widths = {(settings | each).get("bits") for each in ({}, *overrides)}
+    widths = {settings.get("bits", 4), *(each["bits"] for each in overrides if "bits" in each)}
     for bits in widths.difference(_BITS):
         raise refusal(label, f"GPTQ in {bits} bits")
     read = partial(_read_gptq, settings, widths, "gptq_v2" not in layouts)

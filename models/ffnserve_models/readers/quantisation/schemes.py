@@ -8,6 +8,7 @@ from ffnserve_ir.matrix import StoredMatrix
 
 from ..families.family import Config
 from ..sources.files import CheckpointError, Files
+from ..sources.quantisation_settings import GPTQ_FILE, SETTINGS_FILES, method_of, settings_in
 from .compressed_tensors import compressed_tensors
 from .gptq import awq, gptq
 from .scheme import Parts, Scheme, refusal, warn_of_activations
@@ -15,30 +16,23 @@ from .unpacking import WHOLE, fp8_codes, nvfp4, tiled, unpacked
 
 _MXFP4_GROUP = 32
 _MODELOPT_ALGORITHMS = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4"}
-_GPTQ_FILE = "quantize_config.json"
-# Older writers leave config.json as it was. Each has a tensor that gives it away, a file of settings, and a method.
-_SETTINGS_FILES = (
-    (".qweight", _GPTQ_FILE, "gptq"),
-    (".qweight", "quant_config.json", "awq"),
-    (".weight_scale", "hf_quant_config.json", "modelopt"),
-)
 
 
 def scheme_of(config: Config, files: Files) -> Scheme | None:
     """None if the config does not say that the checkpoint is quantised."""
-    settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    settings = settings_in(config)
     if config.get("quantization"):
         raise refusal(files.label, "MLX")
     if not settings:
         return None
     scheme = _scheme(settings, files.label)
-    if settings.get("quant_method") == "gptq" and files.has(_GPTQ_FILE):
+    if settings.get("quant_method") == "gptq" and files.has(GPTQ_FILE):
         # Some loaders read one file, and some the other. The tensors do not tell v1's zeros from v2's.
-        both = settings, files.read_json(_GPTQ_FILE)
+        both = settings, files.read_json(GPTQ_FILE)
         formats = {str(each.get("checkpoint_format") or each.get("format") or "gptq") for each in both}
         if len(formats) > 1:
             raise CheckpointError(
-                f"config.json and {_GPTQ_FILE} of {files.label} disagree on its checkpoint_format, which is "
+                f"config.json and {GPTQ_FILE} of {files.label} disagree on its checkpoint_format, which is "
                 f"{' or '.join(sorted(formats))}; correct one of them"
             )
     return scheme
@@ -46,7 +40,7 @@ def scheme_of(config: Config, files: Files) -> Scheme | None:
 
 def scheme_beside_config(files: Files, tensors: Collection[str]) -> Scheme | None:
     """The Hub is asked for these files only if the tensors call for one, so other checkpoints still load offline."""
-    for ending, name, method in _SETTINGS_FILES:
+    for ending, name, method in SETTINGS_FILES:
         if any(tensor.endswith(ending) for tensor in tensors) and files.has(name):
             return _scheme({"quant_method": method} | files.read_json(name), files.label)
     if packed := next((tensor for tensor in tensors if tensor.endswith(".qweight")), None):
@@ -59,12 +53,7 @@ def scheme_beside_config(files: Files, tensors: Collection[str]) -> Scheme | Non
 
 def _scheme(settings: Config, label: str) -> Scheme:
     try:
-        method = settings.get("quant_method")
-        if not method and settings.keys() & {"load_in_4bit", "load_in_8bit"}:
-            method = "bitsandbytes"
-        elif not method and settings.keys() & {"quant_algo", "producer"}:
-            method = "modelopt"
-        if method not in _METHODS:
+        if (method := method_of(settings)) is None or method not in _METHODS:
             raise refusal(label, method or "a scheme that its quantization_config does not name")
         return _METHODS[method](settings, label)
     except (AttributeError, TypeError) as error:
@@ -117,5 +106,5 @@ _METHODS: dict[str, Callable[[Config, str], Scheme]] = {
     "compressed-tensors": compressed_tensors,
     "gptq": gptq,
     "awq": awq,
-    **dict.fromkeys(("modelopt", "modelopt_fp4"), _modelopt),
+    "modelopt": _modelopt,
 }

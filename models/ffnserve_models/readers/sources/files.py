@@ -15,6 +15,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
 from .hub_records import ABSENT, recall, remember
+from .quantisation_settings import misread_by_transformers
 
 # Gemma Scope's coders are published as one of these, with or without a config.
 _WITHOUT_CONFIG = ("params.npz", "params.safetensors")
@@ -109,7 +110,13 @@ class Files:
 
     def for_transformers(self) -> dict[str, Any]:
         """Arguments with which `from_pretrained` reads these same files, and runs none of their code."""
-        self.get("config.json")  # settles the revision
+        config = self.read_json("config.json")  # This settles the revision.
+        with suppress(HubUnreachableError):  # Offline, the cache may not know of files that few checkpoints have.
+            if scheme := misread_by_transformers(config, self.has):
+                raise CheckpointError(
+                    f"{self.label} is quantised with {scheme}, and transformers would load its weights wrongly; "
+                    "its FFNs can be served, but only for a model that another runtime loads"
+                )
         if self.has("adapter_config.json") and not find_spec("peft"):
             raise CheckpointError(f"{self.label} has an adapter, which transformers would ignore; install peft")
         revision = {"revision": self._revision} if self._repo else {}
