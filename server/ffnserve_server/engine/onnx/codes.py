@@ -13,7 +13,7 @@ from ffnserve_ir.bit_packing import pack_codes, unpack_codes
 from ffnserve_ir.matrix import Array, StoredMatrix
 from ffnserve_ir.weight_formats import FORMATS, Precision
 
-# CUDA's kernels for a few rows fail on any other size of block.
+# MatMulNBits takes no smaller block. Larger ones are split, since its schema names none above 128.
 _LEAST_BLOCK, _LARGEST_BLOCK = 16, 128
 
 
