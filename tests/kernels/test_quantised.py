@@ -158,3 +158,15 @@ def test_an_input_that_is_not_finite_is_never_hidden(bad, count):
     with rigged():
         y = run(on_kernels(with_codes(FeedForward(100, 40, "relu", bias=False), Q4_0)), x)
     assert np.isfinite(y).tolist() == [[False] * 100, [True] * 100]
+
+
+def test_experts_keep_their_codes_beside_a_projection_in_floats():
+    mlp, x = MixtureOfExperts(64, 32, 3, 2).bfloat16().float(), rows(9, 64)
+    codes = {name: random_matrix(32, 64, **Q4_0) for name in mlp.state_dict() if name.endswith("up_proj.weight")}
+    with rigged():
+        layer = on_kernels(mlp := filled(mlp, mlp.state_dict() | codes, "test"))
+        assert row_error(run(layer, x), in_float64(mlp.double(), x)) < 1e-5
+    assert [layer.matrices[name, True](2)[0].layout.format.name for name in ("up_proj", "down_proj")] == [
+        "int4",
+        "bf16",
+    ]

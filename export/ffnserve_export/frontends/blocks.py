@@ -262,8 +262,7 @@ class _Pieces:
             yield tensors
         kinds = [row for form in forms for row in form if row.is_quantised]
         if self._precision is FP32 or kinds:
-            is_uniform = len(forms) == 1 and len(kinds) == len(form)
-            self.converter.formats = kinds if is_uniform else [FP32] if kinds else holding[:1]
+            self.converter.formats = holding[:1] if not kinds else kinds if len(forms) == 1 else [FP32]
 
 
 def _activation(mlp: FeedForward | MixtureOfExperts) -> layers.Activation:
