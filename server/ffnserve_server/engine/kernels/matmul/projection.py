@@ -34,8 +34,8 @@ def multiply(code: Code, layout: Layout, digits: Digits | None) -> None:
     tallest, shared = max(shapes), max(height for height in shapes if height == 1 or height - 1 in shapes)
     tiles = rows // tallest + (rows % tallest).ceil_div(shared)
     # The first tile to read a run would wait for memory, and the others would leave memory idle. So each tile fetches
-    # its share of the next run. A lone tile that reads whole slices only fetches a little way ahead of itself.
-    whole_rows = max((height for height, vectors in shapes.items() if vectors == layout.vectors), default=0)
+    # its share of the next run. A lone tile of floats that reads whole slices fetches a little way ahead of itself.
+    whole_rows = 0 if digits else max(height for height, vectors in shapes.items() if vectors == layout.vectors)
     distance = code.constant(run_bytes).where(rows > whole_rows, _NEAR_PREFETCH_BYTES)
     ahead = code.variable(0)
 
