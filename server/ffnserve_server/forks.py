@@ -4,6 +4,8 @@ A child has only the thread that forked, so a lock that another thread held woul
 """
 
 # These take locks of their own before a fork. Hooks run last first, so ours runs before theirs, while they are free.
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
 import os
 import threading
 from collections.abc import Iterator

@@ -62,7 +62,7 @@ def linear(tmp_path_factory):
     for name, module in modules.items():
         with pytest.MonkeyPatch.context() as patch:
             if name == "opaque":
-                patch.setattr("ffnserve_export.frontends.foreign.lift", lambda *_: None)
+                patch.setattr("ffnserve_export.frontends.foreign.Lifter.lift", lambda *_: None)
             export_with_matrix(module, folder / name)
     return folder, modules
 

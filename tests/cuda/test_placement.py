@@ -89,7 +89,8 @@ def test_every_operation_is_placed_on_cuda_in_any_graph(play, tmp_path):
         graphs.append((in_precision(graph, precisions[seed % 3]), tensors))
     missing = set(ops.OPERATIONS.values()) - {type(node.op) for graph, _ in graphs for node in graph.nodes}
     # Other tests have these.
-    assert missing == {ops.Route, ops.Dispatch, ops.Combine, ops.Spread, ops.Edit, ops.Read, ops.Opaque}
+    of_mixtures, of_classifiers = {ops.Route, ops.Dispatch, ops.Combine, ops.Spread}, {ops.Pool, ops.Positions}
+    assert missing == {*of_mixtures, *of_classifiers, ops.Edit, ops.Read, ops.Opaque}
     (tmp_path / "graphs").write_bytes(pickle.dumps(graphs))
     assert f"placed {len(graphs)}" in play(run_graphs, tmp_path / "graphs", LENGTH)
 

@@ -199,16 +199,16 @@ def test_what_a_module_computes_in_float64_is_computed_so(tmp_path, route, dtype
         assert row_error(client.transform("m", x), computed(module, x)) < 1e-5
 
 
-def test_a_hook_on_a_gmlp_is_served_or_refused(tmp_path):
+def test_a_hook_on_a_gmlp_is_served(tmp_path):
     stack, x = randomised(GMLP(8, 16, 6)), rows(2, 6, 8)
-    hook = stack.blocks[0].mlp.unit.register_forward_hook(lambda _, __, y: y - y.mean(-2, keepdim=True))
-    with hook, pytest.raises(ValueError, match=r"blocks.0.mlp.unit has a hook.*seq_len=6"):
-        export(stack, tmp_path / "m")
-    with stack.register_forward_hook(lambda _, __, y: functional.normalize(y, dim=-1)):
-        with pytest.raises(ValueError, match=r"GMLP has a hook.*seq_len=6"):
-            export(stack, tmp_path / "m")
-        with LocalClient(export(stack, tmp_path / "m", seq_len=6)) as client:
-            assert row_error(client.transform("m", x), computed(stack, x)) < 1e-5
+    hooks = {
+        stack.blocks[0].mlp.unit: lambda _, __, y: y - y.mean(-2, keepdim=True),
+        stack: lambda _, __, y: functional.normalize(y, dim=-1),
+    }
+    for module, hook in hooks.items():
+        with module.register_forward_hook(hook), LocalClient(export(stack, tmp_path / "m", force=True)) as client:
+            for given, y in zip(ragged := [x[0], x[1, :4]], client.transform("m", ragged), strict=True):
+                assert row_error(y, computed(stack, given[None])[0]) < 1e-5
     # A hook on a projection cannot mix tokens unseen, so any length is still served.
     stack.blocks[0].mlp.up_proj.register_forward_hook(lambda _, __, y: y.sin())
     with LocalClient(export(stack, tmp_path / "m", force=True)) as client:

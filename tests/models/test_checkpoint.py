@@ -57,8 +57,8 @@ def test_a_config_saved_by_a_windows_editor_reads(tmp_path, encoding):
         ({"model_type": "mamba"}, "'mamba'.*gpt2.*llama"),
         ({}, "model_type None"),
         (
-            {"model_type": "llama", "quantization_config": {"quant_method": "awq"}},
-            "is quantised with awq; supported are fp8",
+            {"model_type": "llama", "quantization_config": {"quant_method": "hqq"}},
+            "is quantised with hqq",
         ),
         ({"model_type": "llava", "text_config": {"model_type": "mamba"}}, "'mamba'"),
         ({"model_type": "bloom", "pretraining_tp": 2, "slow_but_exact": True}, "sets slow_but_exact"),
