@@ -15,17 +15,18 @@ from ..client.client import Client, as_seen_by
 from ..client.packing import Array
 from ..client.transports import Info
 from ..extras import require
-from . import arrays, chunks
-from .checks import Checked, checked_cells
+from . import chunks
 from .chunks import Hints, Source, Writer
-from .delimited import read_delimited
 from .journal import Identity, open_journal
-from .json_reading import read_json
 from .json_writing import JsonWriter
 from .output import prepare_folder, remove_abandoned, whole_or_nothing
-from .parts import Part, list_parts, rereadable
 from .places import Place, find_place, with_result_names
+from .readers import arrays
+from .readers.delimited import read_delimited
+from .readers.json import read_json
+from .readers.parts import Part, list_parts, rereadable
 from .suffixes import Format, format_of, inner_suffix, through_codec
+from .vectors import Checked, checked_cells
 
 
 @dataclass
@@ -44,8 +45,8 @@ class Job:
 
 def _read_arrow(is_parquet: bool, parts: list[Part], hints: Hints) -> Source:
     require("Parquet" if is_parquet else "Arrow", "parquet")
-    from .arrow_files import IpcFile, ParquetFile
-    from .arrow_reading import read_tables
+    from .readers.arrow import IpcFile, ParquetFile
+    from .readers.joining import read_tables
 
     return read_tables(parts, ParquetFile if is_parquet else IpcFile)
 
@@ -143,6 +144,6 @@ def _writer(file: BinaryIO, out: Path, out_format: Format, source: Source, place
         warnings.warn(f"the fields {outside} are outside the rows, and only a .json output keeps them", stacklevel=1)
     if out_format is Format.JSON:
         return JsonWriter(through_codec(file, out, "wb"), place, frame and frame[:2])
-    from .parquet_writing import ParquetWriter
+    from .writers.parquet import ParquetWriter
 
     return ParquetWriter(file, source, place, d_out)

@@ -22,7 +22,7 @@ class JsonWriter:
     def write(self, chunk: Chunk, results: Cells) -> None:
         records = chunk.with_results(self._place, results)
         if not isinstance(records, list):
-            from .arrow_to_records import to_records
+            from .writers.json import to_records
 
             records = to_records(records)
         for record in records:

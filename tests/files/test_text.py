@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from ffnserve.files import json_reading
+from ffnserve.files.readers import json as json_reading
 from tests.files.samples import X, close, lines
 from tests.support import computed, row_error
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from .arrow_files import TableFile, empty_batch
-from .arrow_rows import ArrowRows, example_of
-from .chunks import Chunk, Source
+from ..chunks import Chunk, Source
+from ..metadata import joined_notes
+from ..places import Place
+from ..results import ArrowRows, example_of
+from .arrow import TableFile, empty_batch
 from .parts import Part
-from .places import Place
-from .schema_notes import joined_notes
 
 _EXAMPLE_ROWS = 16
 

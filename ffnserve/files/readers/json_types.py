@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..client.arrow_vectors import column_of, lists_of, plain_type
-from .cells import NUMBERS, NumberText
-from .chunks import Record
+from ...client.arrow_vectors import column_of, lists_of, plain_type
+from ..cells import NUMBERS, NumberText
+from ..chunks import Record
 
 _WORDS = {
     **dict.fromkeys(NUMBERS, "numbers"),

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from .places import width_of
+from ..places import width_of
 
 _SAMPLE_ROWS = 24
 _NUMBER = re.compile(r"\s*[-+\u2212]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?\s*")

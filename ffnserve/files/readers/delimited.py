@@ -4,12 +4,12 @@ import csv
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from .chunks import Chunk, Hints, Record, Source
+from ..chunks import Chunk, Hints, Record, Source
+from ..places import Place
+from ..records import chunks_of
+from ..suffixes import open_text
 from .delimited_layout import Layout, find_layout, is_number
 from .parts import Part, is_plain_integer
-from .places import Place
-from .records import chunks_of
-from .suffixes import open_text
 
 _LONGEST_LINE = 1 << 28
 _SAMPLE_CHARACTERS = 1 << 20

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .chunks import Cells, Chunk, Source
-from .places import Place
-from .records_to_arrow import Column
+from ..chunks import Cells, Chunk, Source
+from ..places import Place
+from ..readers.json_types import Column
 
 
 class ParquetWriter:

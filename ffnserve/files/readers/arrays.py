@@ -14,11 +14,11 @@ from numpy.lib import format as npy
 
 from ffnserve_ir.folder.tensor_file import TYPES, map_tensors
 
-from ..client.packing import BFLOAT16, FLOAT32, Array, pack
-from ..extras import require
-from .chunks import Cells, Chunk, Found, Hints, Record, Source, counted_from_zero, rows_in_chunk
+from ...client.packing import BFLOAT16, FLOAT32, Array, pack
+from ...extras import require
+from ..chunks import Cells, Chunk, Found, Hints, Record, Source, counted_from_zero, rows_in_chunk
+from ..places import DEFAULT_COLUMN, Place
 from .parts import Part
-from .places import DEFAULT_COLUMN, Place
 
 # It takes a number of rows, and gives an array's rows that many at a time. With None, it gives the whole array.
 Slices = Callable[[int | None], Iterator[Cells]]

@@ -19,8 +19,8 @@ from ..client.arrow_vectors import (
 from ..client.packing import FLOAT32, Array
 from .cells import SPARK_VECTOR, CellError, as_array, from_base64
 from .chunks import Cells, Found, Record, counted_from_zero
+from .metadata import result_field, revised_notes
 from .places import Place
-from .schema_notes import result_field, revised_notes
 
 
 class ArrowRows:

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..client.arrow_vectors import cells_of, holds_vectors, is_list, lengths_of
-from .chunks import Record
+from ...client.arrow_vectors import cells_of, holds_vectors, is_list, lengths_of
+from ..chunks import Record
 
 _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 

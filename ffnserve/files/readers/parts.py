@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from .suffixes import KNOWN, Format, format_of
+from ..suffixes import KNOWN, Format, format_of
 
 # In these tables, a log says which of the files hold live rows. The others hold rows that were deleted or replaced.
 _LOGS = {

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
-from .chunks import Hints, Record, Source, counted_from_zero
-from .json_writing import encode
+from ..chunks import Hints, Record, Source, counted_from_zero
+from ..json_writing import encode
+from ..places import DEFAULT_COLUMN, width_of
+from ..records import chunks_of
+from ..suffixes import inner_suffix, open_text
 from .parts import Part
-from .places import DEFAULT_COLUMN, width_of
-from .records import chunks_of
-from .suffixes import inner_suffix, open_text
 
 _READ_CHARACTERS = 1 << 20
 _LARGEST_VALUE = 1 << 29

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..client.arrow_vectors import is_list, storage, storage_type
-from .chunks import rows_in_chunk
+from ...client.arrow_vectors import is_list, storage, storage_type
+from ..chunks import rows_in_chunk
 
 _BUFFER_BYTES = 1 << 20
 

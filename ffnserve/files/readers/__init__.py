@@ -1,0 +1,1 @@
+"""Each reader gives a `Source`: its input as Arrow batches."""

@@ -1,0 +1,1 @@
+"""Each writer takes chunks and their results, and counts the rows that it has written."""
