@@ -15,7 +15,6 @@ _MODULES = {
     "export": ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub", "gguf"),
     "grpc": ("hpack", "google.protobuf"),
     "otlp": ("opentelemetry.sdk", "opentelemetry.exporter.otlp.proto.http"),
-    "parquet": ("pyarrow",),
     "ray": ("ray", "aiohttp_cors"),
     "transformers": ("torch", "transformers"),
 }

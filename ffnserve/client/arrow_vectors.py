@@ -1,4 +1,4 @@
-"""Between Arrow's columns of vectors or sequences, and NumPy's arrays. Importing this needs pyarrow."""
+"""Between Arrow's columns of vectors or sequences, and NumPy's arrays."""
 
 from collections.abc import Sequence
 from typing import Any

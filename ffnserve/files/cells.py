@@ -1,7 +1,8 @@
-"""The forms in which a vector is written in JSON and in text."""
+"""The forms in which a number or a vector is written in JSON and in text."""
 
 import base64
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,48 +11,79 @@ from ..client.packing import Array
 
 # A JSON number with a fraction stays as it was written, so that another column loses no digit on its way through.
 NumberText = bytes
-NUMBERS = frozenset((NumberText, int, float))
-SPARK_VECTOR = ("type", "size", "indices", "values")
+SPARK_VECTOR = frozenset(("type", "size", "indices", "values"))
+NOT_A_VECTOR = "is not a vector or a sequence of vectors, or holds a null"
 
+_NUMBER = re.compile(r"\s*[-+\u2212]?(?:[0-9]+([.,][0-9]*)?|([.,][0-9]+))([eE][-+\u2212]?[0-9]+)?\s*")
+_NULL = re.compile(r"|null|none|nan|[-+]?inf|infinity|n/?a|<na>|\\N|#\S+[!?]|#N/A", re.IGNORECASE)
 _WRAPPER = re.compile(r"(?:array|tensor)\((.*?)(?:,\s*\w+=[^\[\]]*)?\)", re.DOTALL)
 _SCALAR = re.compile(r"np\.float\d+\(([^()]*)\)")
-_BRACKETS = str.maketrans("({)}", "[[]]")
+_PLAIN = str.maketrans("({)}\u2212", "[[]]-")
 _BETWEEN_VECTORS = re.compile(r"\]\s*,?\s*\[")
-_NOT_A_VECTOR = "is not a vector or a sequence of vectors, or holds a null or a string"
 
 
 class CellError(ValueError):
     """Its message continues a sentence that begins with the row's name."""
 
-    def located(self, row_name: str, column: str) -> ValueError:
-        return ValueError(f"{row_name} {self}, in {column!r}")
+
+def number_type(value: Any) -> type | None:
+    """int or float, if the value is a number or is written as one."""
+    if isinstance(value, str):
+        return (float if any(found.groups()) else int) if (found := _NUMBER.fullmatch(value)) else None
+    return {int: int, float: float, NumberText: float}.get(type(value))
 
 
-def as_array(cell: Any) -> Array:
-    """A cell in any of its forms -> [width] or [tokens, width]"""
+def is_null(value: Any) -> bool:
+    """Whether it is one of the ways of writing that a value is missing."""
+    return value is None or (isinstance(value, str) and _NULL.fullmatch(value.strip()) is not None)
+
+
+def is_spark_vector(cell: Any) -> bool:
+    return isinstance(cell, dict) and {"type", "values"} <= cell.keys() <= SPARK_VECTOR and cell["type"] in (0, 1)
+
+
+def width_of(value: Any, key: str = "") -> int | None:
+    """Gives None unless the value is a vector or a sequence."""
+    if isinstance(value, list):
+        first = next((item for item in value if item is not None), None)
+        return len(value) if number_type(first) else width_of(first) if isinstance(first, list) else None
+    if not (isinstance(value, np.ndarray | str) or is_spark_vector(value)) or number_type(value):
+        return None
+    try:
+        array = as_array(value, key)
+    except CellError:
+        return 0 if isinstance(value, str) and value.startswith("[") and "..." in value else None
+    is_one_number = isinstance(value, str) and array.size < 2 and not value.startswith("[")
+    return None if is_one_number or not array.ndim else int(array.shape[-1])
+
+
+def as_array(cell: Any, key: str = "") -> Array:
+    """A cell in any of its forms -> [width] or [tokens, width]. Under OpenAI's key, text may be base64."""
     if isinstance(cell, np.ndarray):
         return cell
-    if cell is None or cell == "":
+    if is_null(cell):
         raise CellError("is null")
     if isinstance(cell, str):
-        return from_text(cell)
+        with suppress(ValueError):
+            if key == "embedding" and not number_type(cell):
+                return np.frombuffer(base64.b64decode(cell, validate=True), "<f4")
+        return _from_text(cell)
     if is_spark_vector(cell):
-        return _from_spark(cell)
-    if _is_flat(cell):
+        return as_array(cell["values"]) if cell["type"] else _from_sparse(cell)
+    kinds = set(map(type, cell)) if isinstance(cell, list) else {None}
+    if kinds <= {NumberText, int, float, str}:
         return _numbers(cell)
-    if not isinstance(cell, list):
-        raise CellError(_NOT_A_VECTOR)
-    if not all(isinstance(vector, np.ndarray) or _is_flat(vector) for vector in cell):
-        raise CellError(_NOT_A_VECTOR)
-    return _stacked([as_array(vector) for vector in cell])
+    if not kinds <= {list, np.ndarray}:
+        raise CellError(NOT_A_VECTOR)
+    return _stacked(list(map(as_array, cell)))
 
 
-def from_text(text: str) -> Array:
+def _from_text(text: str) -> Array:
     """Takes a vector as JSON, pgvector, Postgres, Python, NumPy or PyTorch writes it, or with no brackets."""
     text = text.strip()
     if wrapped := _WRAPPER.fullmatch(text):
         text = wrapped[1]
-    text = _SCALAR.sub(r"\1", text).translate(_BRACKETS)
+    text = _SCALAR.sub(r"\1", text).translate(_PLAIN).replace("'", "").replace('"', "")
     if text.startswith("[") and text.endswith("]"):
         text = text[1:-1].strip()
         if "..." in text:
@@ -61,21 +93,8 @@ def from_text(text: str) -> Array:
     return _split(text)
 
 
-def from_base64(text: str) -> Array:
-    try:
-        return np.frombuffer(base64.b64decode(text, validate=True), "<f4")
-    except ValueError:
-        return from_text(text)
-
-
-def is_spark_vector(cell: Any) -> bool:
-    return isinstance(cell, dict) and {"type", "values"} <= cell.keys() <= {*SPARK_VECTOR} and cell["type"] in (0, 1)
-
-
-def _from_spark(cell: dict[str, Any]) -> Array:
+def _from_sparse(cell: dict[str, Any]) -> Array:
     values = as_array(cell["values"])
-    if cell["type"]:
-        return values
     try:
         dense = np.zeros(cell["size"], values.dtype)
         dense[cell["indices"]] = values
@@ -84,20 +103,16 @@ def _from_spark(cell: dict[str, Any]) -> Array:
     return dense
 
 
-def _is_flat(vector: Any) -> bool:
-    return isinstance(vector, list) and NUMBERS.issuperset(map(type, vector))
-
-
 def _split(text: str) -> Array:
-    separator = ";" if ";" in text else "," if "," in text else None
-    return _numbers(text.split(separator))
+    """Between semicolons, a comma can only be a decimal mark."""
+    return _numbers(text.replace(",", ".").split(";") if ";" in text else text.split("," if "," in text else None))
 
 
 def _numbers(items: list[Any]) -> Array:
     try:
         numbers = np.fromiter(map(float, items), np.float64, len(items))
-    except ValueError:
-        raise CellError("has text that is not a vector such as [0.5, 1.5]") from None
+    except ValueError as error:
+        raise CellError(f"has text that is not a vector such as [0.5, 1.5] ({str(error)[:80]})") from None
     except OverflowError:
         raise CellError("holds a number too large for float32") from None
     with np.errstate(over="ignore"):

@@ -1,72 +1,75 @@
 """What passes from a reader to a writer.
 
-A reader gives chunks of consecutive rows. The job takes each chunk's vectors out, and the writer puts the results
-back in their place. A cell is one vector [width], or one sequence [tokens, width].
+A reader gives its input as chunks of consecutive rows, each an Arrow batch. The job takes each chunk's vectors out, and
+puts the results in their place. A cell is one vector [width], or one sequence [tokens, width].
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from ..client.packing import Array
-from .places import Place
+import pyarrow as pa
+
+from ..client.arrow_vectors import Cells
+from .places import Place, Record
 
 # A chunk has about this many bytes of numbers, or half as many of text, and no more rows than this.
 CHUNK_BYTES, CHUNK_ROWS = 1 << 24, 1 << 14
-
-Cells = Array | list[Any]  # They are one array if they all have one shape.
-Record = dict[str, Any]
-
-
-class Found(NamedTuple):
-    cells: Cells
-    rows: Sequence[int] | Array  # This has the row of each cell. A row with a list of objects may have several.
+# JSON on its way to JSON stays text: one value, or some of an object's keys with their values.
+JSON_VALUE, JSON_MEMBERS = (pa.opaque(pa.string(), name, "ffnserve") for name in ("value", "members"))
 
 
-class Chunk(Protocol):
-    def __len__(self) -> int: ...
+@dataclass
+class Job:
+    """The arguments of `ffnserve transform`."""
 
-    def name(self, row: int) -> str:
-        """What a message calls the chunk's row of this index."""
+    input: Path
+    out: Path
+    layer: str | None = None
+    part: str = "block"
+    column: str | None = None
+    out_column: str | None = None
+    header: bool | None = None
+    delimiter: str | None = None
+    skip_rows: int | None = None
+    decimal: str | None = None
+    resume: bool = False
 
-    def find(self, place: Place) -> Found: ...
 
-    def with_results(self, place: Place, results: Iterable[Array]) -> Any:
-        """The whole rows, as a list of records or as an Arrow batch. The chunk is used up."""
+class Chunk(NamedTuple):
+    batch: Any  # For an array output, it may lack the other columns.
+    name: Callable[[int], str]  # It gives what a message calls the chunk's row of this index.
+    is_text: bool = False  # Its numbers have no type of their own, so they are sent and written in float32.
+    cells: Cells | None = None  # From an array to an array, these stand in for the batch, and keep any shape and type.
+    has_rows: bool = True  # Such an array may be one cell, with no axis of rows.
 
 
 class Source(NamedTuple):
     examples: list[Record]  # These are the first few rows, in which the vectors' place is looked for.
-    # It reads from the start at each call. If its second argument is false, it may leave the other columns out.
-    chunks: Callable[[Place, bool], Iterator[Chunk]]
-    rows: int | None = None
-    is_typed: bool = False  # Whether the first chunk shows every column and its type.
+    chunks: Callable[[Place], Iterator[Chunk]]  # It gives at least one.
+    rows: int | None = None  # They are counted apart from the chunks, where the format allows.
     has_names: bool = True  # Delimited text may have no header.
-    # For a JSON document, this has the text before its list of rows and after it, and the names of any other fields.
-    frame: tuple[str, str, list[str]] | None = None
-
-
-class Hints(NamedTuple):
-    """What a reader may need to know of the job."""
-
-    width: int
-    mixes_tokens: bool
-    column: str | None
-    header: bool | None
-
-
-class Writer(Protocol):
-    def write(self, chunk: Chunk, results: Cells) -> None: ...
-
-    def close(self) -> None: ...
+    advice: str = ""  # This is for when no vectors are found.
+    frame: tuple[str, str] | None = None  # A JSON document has this text before its list of rows, and after it.
 
 
 def rows_in_chunk(row_bytes: int) -> int:
     return max(1, min(CHUNK_ROWS, CHUNK_BYTES // max(1, row_bytes)))
 
 
-def is_full(rows: int, text_bytes: int) -> bool:
-    return rows >= CHUNK_ROWS or text_bytes > CHUNK_BYTES // 2
+def in_chunks(rows: Iterable[tuple[str, Any, int]]) -> Iterator[tuple[list[str], list[Any]]]:
+    """Each row comes with its name and the size of its text. With no rows, there is one empty chunk."""
+    names, chunk, size = list[str](), list[Any](), 0
+    for name, row, text_bytes in rows:
+        if len(chunk) >= CHUNK_ROWS or size > CHUNK_BYTES // 2:
+            yield names, chunk
+            names, chunk, size = [], [], 0
+        names.append(name)
+        chunk.append(row)
+        size += text_bytes
+    yield names, chunk
 
 
-def counted_from_zero(number: int) -> str:
-    return f"row {number} (counting from 0)"
+def counted_from(start: int) -> Callable[[int], str]:
+    return lambda row: f"row {start + row} (counting from 0)"

@@ -1,129 +1,118 @@
 """Reads, checks, transforms and writes one chunk at a time."""
 
 import hashlib
-import warnings
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
 
 from tqdm import tqdm
 
 from ..client.client import Client, as_seen_by
-from ..client.packing import Array
 from ..client.transports import Info
-from ..extras import require
 from . import chunks
-from .chunks import Hints, Source, Writer
+from .chunks import Job
 from .journal import Identity, open_journal
-from .json_writing import JsonWriter
 from .output import prepare_folder, remove_abandoned, whole_or_nothing
-from .places import Place, find_place, with_result_names
-from .readers import arrays
+from .places import Place, find_place
+from .readers.arrays import read_arrays
+from .readers.arrow import read_arrow
 from .readers.delimited import read_delimited
 from .readers.json import read_json
 from .readers.parts import Part, list_parts, rereadable
-from .suffixes import Format, format_of, inner_suffix, through_codec
-from .vectors import Checked, checked_cells
+from .suffixes import Format, format_of
+from .vectors import vectors_of
+from .writers.arrays import ArrayWriter
+from .writers.json import JsonWriter
+from .writers.parquet import ParquetWriter
 
-
-@dataclass
-class Job:
-    """The arguments of `ffnserve transform`."""
-
-    input: Path
-    out: Path
-    layer: str | None = None
-    part: str = "block"
-    column: str | None = None
-    out_column: str | None = None
-    header: bool | None = None
-    resume: bool = False
-
-
-def _read_arrow(is_parquet: bool, parts: list[Part], hints: Hints) -> Source:
-    require("Parquet" if is_parquet else "Arrow", "parquet")
-    from .readers.arrow import IpcFile, ParquetFile
-    from .readers.joining import read_tables
-
-    return read_tables(parts, ParquetFile if is_parquet else IpcFile)
-
-
-_READERS: dict[Format, Callable[[list[Part], Hints], Source]] = {
-    Format.NPY: arrays.read_npy,
-    Format.NPZ: arrays.read_npz,
-    Format.SAFETENSORS: arrays.read_safetensors,
-    Format.TORCH: arrays.read_torch,
+_READERS = {
     Format.JSON: read_json,
     Format.DELIMITED: read_delimited,
-    Format.PARQUET: partial(_read_arrow, True),
-    Format.ARROW: partial(_read_arrow, False),
+    Format.PARQUET: read_arrow,
+    Format.ARROW: read_arrow,
+}
+_WRITERS: dict[Format | None, type[ArrayWriter | JsonWriter | ParquetWriter]] = {
+    Format.NPY: ArrayWriter,
+    Format.SAFETENSORS: ArrayWriter,
+    Format.JSON: JsonWriter,
+    Format.PARQUET: ParquetWriter,
 }
 
 
 def transform_file(client: Client, info: Info, job: Job) -> None:
     """`info` describes the model. If that is replaced midway the job stops, so that no file mixes two versions."""
-    out_format = _checked_output(job)
-    try:
-        with rereadable(job.input) as source:
-            _run(client, as_seen_by(job.part, info), replace(job, input=source), out_format)
-    except ValueError as error:
-        raise ValueError(f"{job.input}: {error}") from error
-
-
-def _checked_output(job: Job) -> Format:
-    source, out = job.input.resolve(strict=True), job.out.resolve()
-    if out == source:
-        raise ValueError("--out is the input itself; name another file")
-    if out.is_relative_to(source):
-        raise ValueError("--out is inside the input's folder, where it would be read as more rows; name another place")
-    found = format_of(job.out)
-    if found not in (Format.NPY, Format.SAFETENSORS, Format.JSON, Format.PARQUET):
+    if (found := format_of(job.out)) is None or found not in _WRITERS:
         reason = ", since delimited text keeps no types, and a spreadsheet would run its text as formulas"
         endings = ".npy, .safetensors, .jsonl, .json or .parquet"
         raise ValueError(f"--out {job.out} must end in {endings}{reason if found is Format.DELIMITED else ''}")
     if job.out_column is not None and not found.is_table:
-        raise ValueError(
-            "--out-column needs a table, and an array file holds only the results; write .jsonl or .parquet"
-        )
-    if found is Format.PARQUET:
-        require("Parquet", "parquet")
-    return found
+        raise ValueError("--out-column needs a table, and an array holds only the results; write .jsonl or .parquet")
+    try:
+        with rereadable(job.input) as source:
+            _run(client, as_seen_by(job.part, info), replace(job, input=source), found)
+    except ValueError as error:
+        raise ValueError(f"{job.input}: {error}") from error
+    except RecursionError:
+        raise ValueError(f"{job.input}: it is nested too deeply") from None
 
 
 def _run(client: Client, info: Info, job: Job, out_format: Format) -> None:
-    d_in, d_out, mixes_tokens = info["layers"][0]["d_in"], info["layers"][-1]["d_out"], info["kind"] == "sequence"
-    in_format, parts = list_parts(job.input)
-    source = _READERS[in_format](parts, Hints(d_in, mixes_tokens, job.column, job.header))
-    place = find_place(source.examples, job.column, d_in, source.has_names)
-    place = replace(with_result_names(place, job.out_column, d_out, source.has_names), pooled=bool(info.get("pooled")))
-
-    def compute(checked: Checked) -> Array:
-        results: Array = client.transform(
-            info["name"], checked.rows, job.layer, job.part, lengths=checked.lengths, fingerprint=info["fingerprint"]
-        )
-        return results
-
+    d_in, d_out = info["layers"][0]["d_in"], info["layers"][-1]["d_out"]
+    parts = list_parts(job.input)
+    _refuse_overwriting(job, parts)
+    source = _READERS.get(parts[0].format, read_arrays)(parts, job, info)
+    place = find_place(source.examples, job.column, d_in, source.has_names, source.advice)
+    place = place.with_results(job.out_column, d_out, source.has_names, bool(info.get("pooled")))
+    send = partial(client.transform, info["name"], layer=job.layer, part=job.part, fingerprint=info["fingerprint"])
     prepare_folder(job.out)
     with open_journal(job.out, _identity(info, job, parts, place), job.resume) as journal:
         remove_abandoned(job.out)
         with (
             whole_or_nothing(job.out) as file,
-            closing(_writer(file, job.out, out_format, source, place, d_out)) as writer,
+            _unchanged(job.input, parts),
+            closing(_WRITERS[out_format](file, job.out, source, place)) as writer,
             tqdm(total=source.rows, unit="row") as progress,
         ):
-            for chunk in source.chunks(place, out_format.is_table):
-                checked = checked_cells(chunk, place, info)
-                shape = len(checked.lengths if place.pooled else checked.rows), d_out
-                results = journal.results(checked.rows, shape, partial(compute, checked))
-                writer.write(chunk, results if place.pooled else checked.restore(results))
-                progress.update(len(chunk))
+            read = written = 0
+            for chunk in source.chunks(place):
+                vectors = vectors_of(chunk, place, info, needs_one_in_each_row=not out_format.is_table)
+                shape = len(vectors.lengths if place.pooled else vectors.rows), d_out
+                results = journal.results(vectors.rows, shape, partial(send, vectors.rows, lengths=vectors.lengths))
+                written += writer.write(chunk, results if place.pooled else vectors.restore(results))
+                read += len(chunk.batch)
+                progress.update(len(chunk.batch))
+            if written != (expected := read if source.rows is None else source.rows):
+                raise ValueError(f"it has {expected} rows, and the output would have {written}")
+
+
+def _refuse_overwriting(job: Job, parts: list[Part]) -> None:
+    if job.out.exists() and any(job.out.samefile(part.path) for part in parts):
+        raise ValueError("--out is the input itself, or one of its parts; name another file")
+    folders = {job.input.resolve(), *(part.path.parent.resolve() for part in parts if part.label)}
+    if folders.intersection((job.out.parent.resolve() / job.out.name).parents):
+        raise ValueError("--out is inside the input's folder, where it would be read as more rows; name another place")
+
+
+@contextmanager
+def _unchanged(source: Path, parts: list[Part]) -> Iterator[None]:
+    """An input that has changed explains any fault in it better than the fault does."""
+
+    def check() -> None:
+        if list_parts(source) != parts:
+            raise ValueError("it changed during the job, so the rows may be of two versions; run the job again")
+
+    try:
+        yield
+    except Exception:
+        check()
+        raise
+    check()
 
 
 def _identity(info: Info, job: Job, parts: list[Part], place: Place) -> Identity:
-    stamps = [(part.label, (found := part.path.stat()).st_size, found.st_mtime_ns) for part in parts]
+    stamps = [(part.label, part.stamp[:2]) for part in parts]
     return {
         "the input": hashlib.sha256(ascii(stamps).encode()).hexdigest(),
         "the model": info["fingerprint"],
@@ -133,17 +122,3 @@ def _identity(info: Info, job: Job, parts: list[Part], place: Place) -> Identity
         "--header": str(job.header),
         "the size of a chunk": f"{chunks.CHUNK_BYTES} {chunks.CHUNK_ROWS}",
     }
-
-
-def _writer(file: BinaryIO, out: Path, out_format: Format, source: Source, place: Place, d_out: int) -> Writer:
-    if not out_format.is_table:
-        return arrays.ArrayWriter(file, place, is_npy=out_format is Format.NPY)
-    frame = source.frame if inner_suffix(out) == ".json" else None
-    if source.frame and source.frame[2] and not frame:
-        outside = ", ".join(map(repr, source.frame[2]))
-        warnings.warn(f"the fields {outside} are outside the rows, and only a .json output keeps them", stacklevel=1)
-    if out_format is Format.JSON:
-        return JsonWriter(through_codec(file, out, "wb"), place, frame and frame[:2])
-    from .writers.parquet import ParquetWriter
-
-    return ParquetWriter(file, source, place, d_out)

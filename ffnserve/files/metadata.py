@@ -19,8 +19,6 @@ _SPARK_TYPES = {"float": "float", "double": "double", "string": "string", "int32
 _DATASETS_TYPES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 
 Note = dict[str, Any]
-# For each column that is as it was, this has the notes of a schema in which it was so, and its name there.
-Origins = dict[str, tuple[Note, str]]
 
 
 def result_field(original: Any, name: str, kind: Any, width: int) -> Any:
@@ -37,65 +35,49 @@ def result_field(original: Any, name: str, kind: Any, width: int) -> Any:
     return pa.field(name, kind, original.nullable, details if is_list(original.type) or details else None)
 
 
-def joined_notes(schema: Any, parts: list[Any]) -> Any:
+def joined_metadata(schema: Any, parts: list[Any]) -> Any:
     """Gives the schema of a whole table the metadata of its parts."""
     if len(parts) == 1 and schema.names == parts[0].names:
         return schema.with_metadata(parts[0].metadata or {})
-    sources = {
-        field.name: [
-            (part, field.name)
-            for part in parts
-            if field.name in part.names and part.field(field.name).type == field.type
-        ]
-        for field in schema
-    }
-    metadata = {key: value for part in reversed(parts) for key, value in (part.metadata or {}).items()}
-    return _noted(schema, metadata, sources)
+    types = {field.name: field.type for field in schema}
+    kept = [{field.name: field.name for field in part if field.type == types.get(field.name)} for part in parts]
+    return _revised(schema, parts, kept)
 
 
-def revised_notes(schema: Any, before: Any, place: Place) -> Any:
+def revised_metadata(schema: Any, before: Any, place: Place) -> Any:
     """Gives the schema of the results the metadata of the input."""
     changed = {place.path[0]} if len(place.path) > 1 else set(place.result_names)
-    sources = {name: [] if name in changed else [(before, name)] for name in schema.names}
-    if len(place.path) == 1 and pa.types.is_struct(kind := schema.field(place.result_names[0]).type):
+    kept = {name: name for name in schema.names if name not in changed}
+    if before.metadata and len(place.path) == 1:
         # Only its note tells Spark that this struct is one of its vectors.
-        sources[place.result_names[0]] = [(before, place.path[0])] if kind == before.field(place.path[0]).type else []
-    return _noted(schema, dict(before.metadata or {}), sources)
+        kind = schema.field(place.result_names[0]).type
+        if pa.types.is_struct(kind) and kind == before.field(place.path[0]).type:
+            kept[place.result_names[0]] = place.path[0]
+    return _revised(schema, [before], [kept])
 
 
-def _noted(schema: Any, metadata: dict[bytes, bytes], sources: dict[str, list[tuple[Any, str]]]) -> Any:
-    for key, revise in _REVISERS.items():
-        if key not in metadata:
-            continue
+def _revised(schema: Any, parts: list[Any], kept: list[dict[str, str]]) -> Any:
+    """For each part, `kept` has the columns that are as they were there, each with its name there."""
+    metadata = {key: value for part in reversed(parts) for key, value in (part.metadata or {}).items()}
+    for key in metadata.keys() & _LIBRARIES.keys():
+        entries_of, revise = _LIBRARIES[key]
         try:
-            notes = {id(part): part for found in sources.values() for part, _ in found if key in (part.metadata or {})}
-            notes = {number: json.loads(part.metadata[key]) for number, part in notes.items()}
-            origins = {
-                name: (notes[id(part)], old)
-                for name, found in sources.items()
-                for part, old in found[::-1]
-                if id(part) in notes
-            }
-            metadata[key] = json.dumps(revise(json.loads(metadata[key]), schema, origins)).encode()
+            known: Note = {}
+            for part, names in reversed(list(zip(parts, kept, strict=True))):
+                entries = entries_of(json.loads(part.metadata[key])) if key in (part.metadata or {}) else {}
+                known |= {new: entries[old] for new, old in names.items() if old in entries}
+            metadata[key] = json.dumps(revise(json.loads(metadata[key]), schema, known)).encode()
         except (ValueError, LookupError, TypeError, AttributeError):
             del metadata[key]  # With no note, a reader goes by the file's own types.
     return schema.with_metadata(metadata)
 
 
-def _entries(origins: Origins, listed: Callable[[Note], dict[str, Any]]) -> dict[str, Any]:
-    """What the notes say of each column that they describe."""
-    tables = {id(note): note for note, _ in origins.values()}
-    tables = {number: listed(note) for number, note in tables.items()}
-    return {name: tables[id(note)][old] for name, (note, old) in origins.items() if old in tables[id(note)]}
+def _for_spark(note: Note, schema: Any, known: Note) -> Note:
+    def entry(field: Any) -> Note:
+        described: Note = known.get(field.name) or {"type": _spark_type(field.type), "metadata": {}}
+        return described | {"name": field.name, "nullable": field.nullable}
 
-
-def _for_spark(note: Note, schema: Any, origins: Origins) -> Note:
-    known = _entries(origins, lambda other: {entry["name"]: entry for entry in other["fields"]})
-    entries = [known.get(field.name) or {"type": _spark_type(field.type), "metadata": {}} for field in schema]
-    named = [
-        entry | {"name": field.name, "nullable": field.nullable} for entry, field in zip(entries, schema, strict=True)
-    ]
-    return note | {"fields": named}
+    return note | {"fields": list(map(entry, schema))}
 
 
 def _spark_type(kind: Any) -> Any:
@@ -104,33 +86,23 @@ def _spark_type(kind: Any) -> Any:
     return _SPARK_TYPES[str(kind)]
 
 
-def _for_pandas(note: Note, schema: Any, origins: Origins) -> Note:
+def _for_pandas(note: Note, schema: Any, known: Note) -> Note:
     """pandas works out for itself the type of a column that has no entry."""
-    known = _entries(
-        origins, lambda other: {entry.get("field_name", entry["name"]): entry for entry in other["columns"]}
-    )
-    columns = [entry for name, entry in known.items() if entry.get("field_name", name) == name]
+    columns = {name: entry for name, entry in known.items() if entry.get("field_name", name) == name}
     indexes = [index for index in note["index_columns"] if not isinstance(index, str) or index in schema.names]
-    described = {entry.get("field_name") for entry in columns}
-    for name in indexes:
-        if isinstance(name, str) and name not in described:
-            label = None if name.startswith("__index_level_") else name
-            columns.append(
-                {"name": label, "field_name": name, "pandas_type": "object", "numpy_type": "object", "metadata": None}
-            )
+    for name in (name for name in indexes if isinstance(name, str) and name not in columns):
+        label = None if name.startswith("__index_level_") else name
+        columns[name] = {"name": label, "field_name": name, "pandas_type": "object", "numpy_type": "object"}
+        columns[name]["metadata"] = None
     # It turns the columns' names back into numbers or tuples, which a new name may not be.
-    has_new_words = any(name not in described and name not in indexes and not name.isdigit() for name in schema.names)
-    kept: Note = {"column_indexes": []} if has_new_words and _names_were_converted(note) else {}
-    return note | {"columns": columns, "index_columns": indexes} | kept
-
-
-def _names_were_converted(note: Note) -> bool:
     levels = note.get("column_indexes", [])
-    return len(levels) > 1 or any(level["pandas_type"] not in ("unicode", "object") for level in levels)
+    were_converted = len(levels) > 1 or any(level["pandas_type"] not in ("unicode", "object") for level in levels)
+    if were_converted and any(name not in columns and not name.isdigit() for name in schema.names):
+        levels = []
+    return note | {"columns": list(columns.values()), "index_columns": indexes, "column_indexes": levels}
 
 
-def _for_datasets(note: Note, schema: Any, origins: Origins) -> Note:
-    known = _entries(origins, lambda other: other["info"]["features"])
+def _for_datasets(note: Note, schema: Any, known: Note) -> Note:
     features = {field.name: known.get(field.name) or _feature(field) for field in schema}
     return {"info": note["info"] | {"features": features}}  # The note's fingerprint was that of the old rows.
 
@@ -157,8 +129,9 @@ def _innermost(kind: Any) -> Any:
     return _innermost(kind.value_type) if is_list(kind) else kind
 
 
-_REVISERS: dict[bytes, Callable[[Note, Any, Origins], Note]] = {
-    b"org.apache.spark.sql.parquet.row.metadata": _for_spark,
-    b"pandas": _for_pandas,
-    b"huggingface": _for_datasets,
+# For each library's key: what its note says of each column, and the note for a new schema, given those that still hold.
+_LIBRARIES: dict[bytes, tuple[Callable[[Note], Note], Callable[[Note, Any, Note], Note]]] = {
+    b"org.apache.spark.sql.parquet.row.metadata": (lambda note: {c["name"]: c for c in note["fields"]}, _for_spark),
+    b"pandas": (lambda note: {c.get("field_name", c["name"]): c for c in note["columns"]}, _for_pandas),
+    b"huggingface": (lambda note: note["info"]["features"], _for_datasets),
 }

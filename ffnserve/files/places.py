@@ -3,19 +3,17 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from .cells import NUMBERS, CellError, as_array, from_base64, is_spark_vector
+from .cells import is_null, is_spark_vector, number_type, width_of
 
 DEFAULT_COLUMN = "embeddings"
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)", re.DOTALL)
 _DEEPEST = 8
 _MOST_LISTED = 12
 
-Example = dict[str, Any]
+Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -53,54 +51,47 @@ class Place:
                 arranged |= new
         return arranged | new
 
+    def with_results(self, out_column: str | None, width: int, has_names: bool, pooled: bool) -> "Place":
+        """Numbered columns give columns that are numbered alike. Any others give one column of vectors."""
+        names: tuple[str, ...] = self.path[-1:] or (DEFAULT_COLUMN,)
+        spread = out_column is None and has_names and _numbered_runs(self.dimensions) == [self.dimensions]
+        if spread:
+            prefix, first, suffix = _name_parts(self.dimensions[0])
+            names = tuple(f"{prefix}{int(first) + step:0{len(first)}}{suffix}" for step in range(width))
+        names = names if out_column is None else (out_column,)
+        return replace(self, result_names=names, spread=spread, keeps_original=out_column is not None, pooled=pooled)
 
-def find_place(examples: list[Example], column: str | None, width: int, has_names: bool = True) -> Place:
+
+def find_place(examples: list[Record], column: str | None, width: int, has_names: bool, advice: str) -> Place:
     """`column` is the user's choice: a name, a path with dots, or FIRST..LAST. `width` is the model's."""
     if not examples:
         return Place((column or DEFAULT_COLUMN,))
     if column is not None:
-        return _named(examples, column)
-    # The first row may have a null in the vectors' place, and should then be refused for that.
-    widths = next(filter(None, (dict(_cells_in(example)) for example in examples)), {})
-    stored = [place for place in widths if isinstance(examples[0].get(str(place)), list | np.ndarray | dict)]
+        return _named(examples, column, advice)
+    widths: dict[Place, int] = {}
+    for path, value in (leaf for example in examples for leaf in _leaves(example)):
+        if widths.get(Place(path)) != width and (found := width_of(value, path[-1])) is not None:
+            widths[Place(path)] = found
     if Place((DEFAULT_COLUMN,)) in widths:
         return Place((DEFAULT_COLUMN,))
-    if len(stored) == 1 and widths[stored[0]] == width:
-        return stored[0]
-    widths |= {place: len(place.dimensions) for place in _dimensions_in(examples, width, has_names)}
+    numeric = _numeric_columns(examples)
+    runs = _numbered_runs(numeric)
+    if len(numeric) == width and not (runs and has_names) and width not in widths.values():
+        # Nothing but their count says that these are the vector. Whole numbers at one end may be an id or a label.
+        whole = [all(number_type(example.get(name)) is not float for example in examples) for name in numeric]
+        runs = [] if (whole[0] or whole[-1]) and sum(whole) <= 2 < len(whole) else [tuple(numeric)]
+    widths |= {Place(dimensions=run): len(run) for run in runs}
     chosen = [place for place, found in widths.items() if found == width] or list(widths)
     if len(chosen) == 1 and (chosen[0].path or widths[chosen[0]] == width):
         return chosen[0]
-    raise ValueError(_ambiguity(examples, widths, width, has_names))
+    places = _listed([f"{str(place)[:60]!r} of width {found}" for place, found in widths.items()])
+    has = f"it has {places}" if widths else f"no column is plainly a vector, and the file has {_columns(examples)}"
+    if len(numeric) >= max(width, 2):
+        has += f". For a column for each dimension, give the ends, as in --column {numeric[-width]}..{numeric[-1]}"
+    raise ValueError(f"name the vectors with --column; the model takes width {width}, and {has}{advice}")
 
 
-def with_result_names(place: Place, out_column: str | None, width: int, has_names: bool) -> Place:
-    """Numbered columns give columns that are numbered alike. Any others give one column of vectors."""
-    names: tuple[str, ...] = (place.path[-1] if place.path else DEFAULT_COLUMN,)
-    spread = out_column is None and has_names and _numbered_runs(place.dimensions) == [place.dimensions]
-    if spread:
-        prefix, first, suffix = _name_parts(place.dimensions[0])
-        names = tuple(f"{prefix}{int(first) + step:0{len(first)}}{suffix}" for step in range(width))
-    keeps_original = out_column is not None
-    return Place(place.path, place.dimensions, names if out_column is None else (out_column,), spread, keeps_original)
-
-
-def width_of(value: Any, key: str = "") -> int | None:
-    """Gives None unless the value is a vector or a sequence."""
-    if isinstance(value, list):
-        first = next((item for item in value if item is not None), None)
-        return len(value) if type(first) in NUMBERS else width_of(first) if isinstance(first, list) else None
-    if not (isinstance(value, np.ndarray | str) or is_spark_vector(value)):
-        return None
-    try:
-        array = from_base64(value) if key == "embedding" and isinstance(value, str) else as_array(value)
-    except CellError:
-        return 0 if isinstance(value, str) and value.startswith("[") and "..." in value else None
-    is_one_number = isinstance(value, str) and array.size < 2 and not value.startswith("[")
-    return None if is_one_number or not array.ndim else int(array.shape[-1])
-
-
-def _leaves(example: Example, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _leaves(example: Record, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     for key, value in example.items():
         inner = value[0] if isinstance(value, list) and value else value
         if isinstance(inner, dict) and not is_spark_vector(inner) and len(path) < _DEEPEST:
@@ -109,35 +100,15 @@ def _leaves(example: Example, path: tuple[str, ...] = ()) -> Iterator[tuple[tupl
             yield (*path, key), value
 
 
-def _cells_in(example: Example) -> Iterator[tuple[Place, int]]:
-    for path, value in _leaves(example):
-        if (width := width_of(value, path[-1])) is not None:
-            yield Place(path), width
-
-
-def _numeric_columns(examples: list[Example]) -> list[str]:
+def _numeric_columns(examples: list[Record]) -> list[str]:
     """A column counts even if a few of its cells are wrong or all are null, so that their rows are refused for that."""
 
     def is_numeric(name: str) -> bool:
-        values = [value for example in examples if (value := example.get(name)) is not None]
-        return 2 * sum(type(value) in NUMBERS for value in values) >= len(values)
+        values = [value for example in examples if not is_null(value := example.get(name))]
+        unsigned = (value.strip("()-") if isinstance(value, str) else value for value in values)  # as in accounts
+        return 2 * sum(number_type(value) is not None for value in unsigned) >= len(values)
 
     return list(filter(is_numeric, examples[0]))
-
-
-def _dimensions_in(examples: list[Example], width: int, has_names: bool) -> list[Place]:
-    """These are runs of numbered columns or, if there are none, all the columns of numbers."""
-    numeric = _numeric_columns(examples)
-    runs = _numbered_runs(numeric)
-    if runs and has_names:
-        return [Place(dimensions=run) for run in runs]
-    if len(numeric) != width:
-        return [Place(dimensions=run) for run in runs]
-    # Nothing but their count says that these are the vector. Whole numbers at one end may be an id or a label.
-    whole = [all(type(example.get(name)) in (int, type(None)) for example in examples) for name in numeric]
-    if (whole[0] or whole[-1]) and sum(whole) <= 2 < len(whole):
-        return []
-    return [Place(dimensions=tuple(numeric))]
 
 
 def _name_parts(name: str) -> tuple[str, str, str]:
@@ -160,7 +131,7 @@ def _numbered_runs(names: Sequence[str]) -> list[tuple[str, ...]]:
     return runs
 
 
-def _named(examples: list[Example], column: str) -> Place:
+def _named(examples: list[Record], column: str, advice: str) -> Place:
     if any(column in example for example in examples):
         return Place((column,))
     for example in examples:
@@ -171,25 +142,12 @@ def _named(examples: list[Example], column: str) -> Place:
     for names in (*_numbered_runs(list(examples[0])), tuple(examples[0])):
         if first in names and last in names[names.index(first) :]:
             return Place(dimensions=names[names.index(first) : names.index(last) + 1])
-    raise ValueError(f"there is no column {column!r}; the file has {_listed(list(examples[0]))}")
+    raise ValueError(f"there is no column {column!r}; the file has {_columns(examples)}{advice}")
 
 
-def _ambiguity(examples: list[Example], widths: dict[Place, int], width: int, has_names: bool) -> str:
-    if widths:
-        places = [f"{str(place)!r} of width {found}" for place, found in widths.items()]
-        found = f"it has {', '.join(places[:_MOST_LISTED])}{' and more' * (len(places) > _MOST_LISTED)}"
-    else:
-        found = f"no column is plainly a vector, and the file has {_listed(list(examples[0]))}"
-    message = f"name the vectors with --column; the model takes width {width}, and {found}"
-    if len(numeric := _numeric_columns(examples)) >= max(width, 2):
-        message += f". For a column for each dimension, give the ends, as in --column {numeric[-width]}..{numeric[-1]}"
-    if not has_names:
-        message += ". It has no header, so its columns are numbered from 0"
-    if examples[0] and all(isinstance(value, dict) for value in examples[0].values()):
-        message += ". From pandas, save JSON with orient='records'"
-    return message
+def _columns(examples: list[Record]) -> str:
+    return _listed([repr(name[:60]) for name in examples[0]])
 
 
-def _listed(names: list[str]) -> str:
-    shown = [repr(name[:60]) for name in names]
+def _listed(shown: list[str]) -> str:
     return ", ".join(shown if len(shown) <= _MOST_LISTED else [*shown[: _MOST_LISTED - 2], "...", *shown[-2:]])

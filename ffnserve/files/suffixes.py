@@ -11,7 +11,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from ..extras import require
+import pyarrow as pa
 
 
 class Format(Enum):
@@ -20,7 +20,7 @@ class Format(Enum):
     SAFETENSORS = (".safetensors",)
     TORCH = (".pt", ".pth")
     JSON = (".jsonl", ".json", ".ndjson")
-    DELIMITED = (".csv", ".tsv", ".txt", ".tab")
+    DELIMITED = (".csv", ".tsv", ".txt", ".tab", ".vec")
     PARQUET = (".parquet", ".pq", ".parq")
     ARROW = (".arrow", ".feather")
 
@@ -34,9 +34,6 @@ def _gzip(file: BinaryIO, mode: str) -> Any:
 
 
 def _zstd(file: BinaryIO, mode: str) -> Any:
-    require("Zstandard", "parquet")
-    import pyarrow as pa
-
     return (pa.input_stream if mode == "rb" else pa.output_stream)(file, compression="zstd")
 
 
@@ -47,7 +44,7 @@ _CODECS: dict[str, Callable[[BinaryIO, Any], Any]] = {
     ".xz": lzma.LZMAFile,
     ".zst": _zstd,
 }
-KNOWN = ".npy, .npz, .safetensors, .pt, .jsonl, .json, .csv, .tsv, .txt, .parquet or .arrow"
+KNOWN = ".npy, .npz, .safetensors, .pt, .jsonl, .json, .csv, .tsv, .txt, .vec, .parquet or .arrow"
 
 
 def inner_suffix(path: Path) -> str:
@@ -62,13 +59,17 @@ def format_of(path: Path) -> Format | None:
     return found if can_be_compressed or path.suffix.lower() not in _CODECS else None
 
 
+def writes_table(out: Path) -> bool:
+    return format_of(out) in (Format.JSON, Format.PARQUET)
+
+
 def through_codec(file: BinaryIO, path: Path, mode: str) -> BinaryIO:
     codec = _CODECS.get(path.suffix.lower())
     return codec(file, mode) if codec else file
 
 
 @contextmanager
-def open_text(path: Path, label: str) -> Iterator[TextIO]:
+def open_text(path: Path) -> Iterator[TextIO]:
     """Line endings are left as they are, since one may be inside a quoted cell."""
     with path.open("rb") as file:
         try:
@@ -76,6 +77,6 @@ def open_text(path: Path, label: str) -> Iterator[TextIO]:
                 yield text
         except UnicodeError:
             advice = "save it as UTF-8 or, if it is compressed, end its name in .gz, .bz2, .xz or .zst"
-            raise ValueError(f"{label or 'it'} is not UTF-8 text; {advice}") from None
+            raise ValueError(f"it is not UTF-8 text; {advice}") from None
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            raise ValueError(f"{label or 'it'} cannot be read to its end: {error}") from None
+            raise ValueError(f"it cannot be read to its end: {error}") from None

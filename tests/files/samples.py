@@ -1,11 +1,21 @@
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 
 from tests.support import ROOT, row_error, rows
 
 X = rows(50, 8)
+
+
+def write(name, text):
+    Path(name).write_text(text, newline="")
+    return name
+
+
+def write_lines(name, records):
+    return write(name, "".join(f"{json.dumps(record)}\n" for record in records))
 
 
 def lines(path):

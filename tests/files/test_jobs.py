@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -100,20 +99,6 @@ def test_out_column_keeps_the_vectors_beside_the_results(run, expected, source, 
         run(path, f"again.{out}", out_column="new")
     with pytest.raises(ValueError, match="--out-column needs a table"):
         run(path, "out.npy", out_column="other")
-
-
-def test_all_but_arrows_formats_work_without_pyarrow(server, expected):
-    script = "import sys; sys.modules['pyarrow'] = None; from ffnserve.cli.main import main; main()"
-
-    def transform(source, out):
-        arguments = ["transform", "narrow", source, "--out", out, "--url", server.url]
-        return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True).stderr
-
-    for source, out in (("jsonl", "npy"), ("csv", "jsonl"), ("npz", "jsonl")):
-        WRITERS[source](f"in.{source}")
-        transform(f"in.{source}", f"{source}.{out}")
-        assert row_error(READERS[out](f"{source}.{out}"), expected) < 1e-5
-    assert "ffnserve[parquet]" in transform("in.csv", "out.parquet")
 
 
 @pytest.mark.parametrize(

@@ -82,8 +82,6 @@ def test_a_folder_whose_files_may_not_be_its_rows_is_refused(run, marker, phrase
     Path("in", marker).touch()
     with pytest.raises(ValueError, match=phrase):
         run("in", "out.parquet")
-    with pytest.raises(ValueError, match="inside the input's folder"):
-        run("in", "in/out.parquet")
 
 
 def test_columns_fields_and_types_that_only_later_parts_have_are_kept(run):

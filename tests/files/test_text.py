@@ -15,21 +15,12 @@ import pytest
 import torch
 
 from ffnserve.files.readers import json as json_reading
-from tests.files.samples import X, close, lines
+from tests.files.samples import X, close, lines, write, write_lines
 from tests.support import computed, row_error
 
 NAMES = [f"e{number}" for number in range(8)]
 FRAME = pd.DataFrame(X, columns=NAMES)
 OTHERS = {"id": list(range(50)), "text": ['a, "b";\tc\r\nd é', " 007", "=1+1", "", "1,5"] * 10}
-
-
-def write(name, text):
-    Path(name).write_text(text, newline="")
-    return name
-
-
-def write_lines(name, records):
-    return write(name, "".join(f"{json.dumps(record)}\n" for record in records))
 
 
 def spreadsheet(path, before="", after="", delimiter=",", decimal="."):
@@ -126,7 +117,7 @@ ROW = "0.5,1.5,2.5,3.5,4.5,5.5,6.5,7.5\n"
     ("text", "phrase"),
     [
         (f"1,{ROW}2,{ROW}", r"'0..8' of width 9.*--column 1..8.*no header"),
-        (f"1{ROW[3:]}2{ROW[3:]}", "name the vectors with --column"),
+        (f"1{ROW[3:]}0{ROW[3:]}", "name the vectors with --column"),
         ("0,1,2,3,4,5,6,7\n1,1,0,0,1,1,0,0\n", "--header or --no-header"),
         (ROW * 30 + ROW[4:], "line 31 has 7 cells"),
         (ROW * 30 + ROW.replace("3.5", "#N/A"), "line 31 has '#N/A' in column '3'"),
@@ -291,7 +282,7 @@ def test_what_parquet_cannot_keep_stops_the_job_with_the_columns_name(run, value
         ('[{"v": V}, {"v": V}', "cut off"),
         ('[{"v": V} {"v": V}]', "lacks a comma"),
         ('{"v": V}\n{"v": [true, 1, 1, 1, 1, 1, 1, 1]}', "line 2 is not a vector"),
-        ('{"v": V}\n{"v": ["1", 1, 1, 1, 1, 1, 1, 1]}', "line 2 is not a vector"),
+        ('{"v": V}\n{"v": ["a", 1, 1, 1, 1, 1, 1, 1]}', "line 2 has text that is not a vector"),
         ('{"v": V}\n7', "line 2 is not an object"),
         ('{"v": V, "deep": ' + "[" * 100_000, "nested too deeply"),
     ],

@@ -1,115 +1,119 @@
 """Files that hold only arrays: .npy, .npz, .safetensors and .pt."""
 
-import json
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.lib import format as npy
 
-from ffnserve_ir.folder.tensor_file import TYPES, map_tensors
+from ffnserve_ir.folder.tensor_file import map_tensors
 
-from ...client.packing import BFLOAT16, FLOAT32, Array, pack
+from ...client.arrow_vectors import Cells, column_of, plain_type
+from ...client.packing import BFLOAT16, Array, pack
+from ...client.transports import Info
 from ...extras import require
-from ..chunks import Cells, Chunk, Found, Hints, Record, Source, counted_from_zero, rows_in_chunk
+from ..chunks import Chunk, Job, Source, counted_from, rows_in_chunk
 from ..places import DEFAULT_COLUMN, Place
+from ..suffixes import Format, writes_table
 from .parts import Part
 
-# It takes a number of rows, and gives an array's rows that many at a time. With None, it gives the whole array.
-Slices = Callable[[int | None], Iterator[Cells]]
+_ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError
 
 
-class ArrayRows:
-    def __init__(self, cells: Cells, start: int, is_whole_file: bool = False) -> None:
-        self._cells, self._start = cells, start
-        self.is_whole_file = is_whole_file  # The file is one vector or sequence, and has no axis of rows.
-
-    def __len__(self) -> int:
-        return len(self._cells)
-
-    def name(self, row: int) -> str:
-        return "the array" if self.is_whole_file else counted_from_zero(self._start + row)
-
-    def find(self, place: Place) -> Found:
-        return Found(self._cells, range(len(self)))
-
-    def with_results(self, place: Place, results: Iterable[Array]) -> list[Record]:
-        pairs = zip(self._cells, results, strict=True)
-        return [place.arranged({place.path[0]: cell}, [result]) for cell, result in pairs]
+class _Stored(NamedTuple):
+    outline: Array  # It has the right shape and type, and its values are not read.
+    slices: Callable[[int], Iterator[Cells]]  # It gives the rows, this many at a time.
 
 
-def read_npy(parts: list[Part], hints: Hints) -> Source:
-    def mapped() -> Array:
+def read_arrays(parts: list[Part], job: Job, info: Info) -> Source:
+    arrays = _OPENERS[parts[0].format](parts[0].path, job.column or DEFAULT_COLUMN)
+    numeric = {name: each for name, (each, _) in arrays.items() if each.dtype.kind in "fiu" or each.dtype == BFLOAT16}
+    if not numeric:
+        raise ValueError("it has no array of numbers; an array must hold numbers, not objects or text")
+    # One array is taken whatever its width, so that the message is about that.
+    example = {
+        name: each if len(numeric) > 1 else np.zeros(info["layers"][0]["d_in"]) for name, each in numeric.items()
+    }
+    has_rows = {name: each.ndim > 1 + (info["kind"] == "sequence") for name, each in numeric.items()}
+
+    def chunks(place: Place) -> Iterator[Chunk]:
+        if not place.path:
+            raise ValueError("an array file has no columns; name one array with --column")
+        outline, slices = arrays[name := place.path[0]]
+        if not 1 <= outline.ndim <= 3:
+            raise ValueError(f"its array has shape {outline.shape}; it must have rank 1, 2 or 3")
+        step = rows_in_chunk(4 * outline[:1].size) if has_rows[name] else max(1, len(outline))
+        for number, cells in enumerate(slices(step)):
+            cells = cells if has_rows[name] else np.asarray(cells)[None]
+            row_name = counted_from(number * step) if has_rows[name] else lambda _: "the array"
+            if writes_table(job.out):
+                kind = plain_type(cells[0] if len(cells) else np.zeros(outline.shape[1:], outline.dtype))
+                yield Chunk(pa.record_batch({name: column_of(cells, kind)}), row_name)
+            else:
+                yield Chunk(
+                    pa.record_batch({name: pa.nulls(len(cells))}), row_name, cells=cells, has_rows=has_rows[name]
+                )
+
+    counts = {len(each) if has_rows[name] else 1 for name, each in numeric.items()}
+    return Source([example], chunks, counts.pop() if len(counts) == 1 else None)
+
+
+def _open_mapped(path: Path, name: str, is_npy: bool) -> dict[str, _Stored]:
+    def mapped() -> dict[str, Array]:
         try:
-            return npy.open_memmap(parts[0].path, mode="r")
+            return {name: npy.open_memmap(path, mode="r")} if is_npy else map_tensors(path)
         except ValueError as error:
-            raise ValueError(f"it is not a whole .npy file of numbers ({error})") from None
+            raise ValueError(f"it is not a whole .npy file of numbers ({error})" if is_npy else error) from None
 
-    return _source({hints.column or DEFAULT_COLUMN: (mapped(), partial(_mapped_slices, mapped))}, hints)
+    def slices(key: str, step: int) -> Iterator[Array]:
+        """The file is mapped afresh for each, so that the pages that have been read do not stay in this process."""
+        return (np.array(mapped()[key][start : start + step]) for start in range(0, len(mapped()[key]) or 1, step))
 
-
-def read_safetensors(parts: list[Part], hints: Hints) -> Source:
-    def mapped(name: str) -> Array:
-        return map_tensors(parts[0].path)[name]
-
-    tensors = map_tensors(parts[0].path).items()
-    return _source({name: (array, partial(_mapped_slices, partial(mapped, name))) for name, array in tensors}, hints)
+    return {key: _Stored(array, partial(slices, key)) for key, array in mapped().items()}
 
 
-def _mapped_slices(mapped: Callable[[], Array], step: int | None) -> Iterator[Array]:
-    """The file is mapped afresh for each slice, so that the pages that have been read do not stay in this process."""
-    if step is None:
-        yield np.array(mapped())
-    else:
-        yield from (np.array(mapped()[start : start + step]) for start in range(0, len(mapped()) or 1, step))
+def _open_npz(path: Path, _: str) -> dict[str, _Stored]:
+    """np.load would read an array whole."""
 
+    def header(file: IO[bytes]) -> Any:
+        read: Any = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        return read(file)
 
-def read_npz(parts: list[Part], hints: Hints) -> Source:
-    path, arrays = parts[0].path, {}
+    def slices(member: str, step: int) -> Iterator[Cells]:
+        try:
+            with zipfile.ZipFile(path) as archive, archive.open(member) as file:
+                shape, is_fortran, dtype = header(file)
+                if is_fortran:
+                    yield from _slices_of(np.frombuffer(file.read(), dtype).reshape(shape, order="F"), step)
+                for start in () if is_fortran else range(0, shape[0] or 1, step):
+                    piece = (min(step, shape[0] - start), *shape[1:])
+                    yield np.frombuffer(file.read(math.prod(piece) * dtype.itemsize), dtype).reshape(piece)
+        except _ZIP_ERRORS as error:
+            raise ValueError(f"its member {member} is damaged or cut off ({error})") from None
+
     try:
         with zipfile.ZipFile(path) as archive:
-            for member in filter(lambda name: name.endswith(".npy"), archive.namelist()):
-                with archive.open(member) as file:
-                    shape, _, dtype = _read_header(file)
-                outline = np.broadcast_to(np.zeros((), dtype), shape)
-                arrays[member.removesuffix(".npy")] = outline, partial(_member_slices, path, member)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+            headers = {name: header(archive.open(name)) for name in archive.namelist() if name.endswith(".npy")}
+    except _ZIP_ERRORS as error:
         raise ValueError(f"it is not a whole .npz file ({error})") from None
-    if {"indptr", "indices", "format"} <= arrays.keys():
+    if {"indptr.npy", "indices.npy", "format.npy"} <= headers.keys():
         raise ValueError("it is a sparse matrix of SciPy's; save its .toarray() with NumPy")
-    return _source(arrays, hints)
+    return {
+        name.removesuffix(".npy"): _Stored(np.broadcast_to(np.zeros((), dtype), shape), partial(slices, name))
+        for name, (shape, _, dtype) in headers.items()
+    }
 
 
-def _read_header(file: IO[bytes]) -> Any:
-    read: Any = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    return read(file)
-
-
-def _member_slices(path: Path, member: str, step: int | None) -> Iterator[Cells]:
-    try:
-        with zipfile.ZipFile(path) as archive, archive.open(member) as file:
-            shape, is_fortran, dtype = _read_header(file)
-            if step is None or is_fortran:
-                whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F" if is_fortran else "C")
-                yield from _slices_of(whole, step)
-                return
-            for start in range(0, shape[0] or 1, step):
-                piece = (min(step, shape[0] - start), *shape[1:])
-                yield np.frombuffer(file.read(math.prod(piece) * dtype.itemsize), dtype).reshape(piece)
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        raise ValueError(f"its member {member} is damaged or cut off ({error})") from None
-
-
-def read_torch(parts: list[Part], hints: Hints) -> Source:
+def _open_torch(path: Path, name: str) -> dict[str, _Stored]:
     require("reading .pt", "export")
     import torch
 
-    path = parts[0].path
     try:
         saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception:  # A damaged pickle can raise anything.
@@ -125,90 +129,25 @@ def read_torch(parts: list[Part], hints: Hints) -> Source:
     def is_numeric(item: Any) -> bool:
         return isinstance(item, torch.Tensor) and item.ndim > 0 and not item.is_complex() and item.dtype != torch.bool
 
-    def find(item: Any, name: str) -> Iterator[tuple[str, tuple[Array, Slices]]]:
+    found = {}
+    for key, item in saved.items() if isinstance(saved, dict) else [(name, saved)]:
         if is_numeric(item):
-            yield name, (array := as_array(item), partial(_slices_of, array))
+            found[str(key)] = _Stored(array := as_array(item), partial(_slices_of, array))
         elif isinstance(item, list | tuple) and item and all(map(is_numeric, item)):
             # A list has a row for each tensor. With a third axis, its outline is never taken for one sequence.
             cells = list(map(as_array, item))
             outline = np.broadcast_to(np.zeros(()), (len(cells), *np.atleast_2d(cells[0]).shape))
-            yield name, (outline, partial(_slices_of, cells))
-
-    items = saved.items() if isinstance(saved, dict) else [(hints.column or DEFAULT_COLUMN, saved)]
-    return _source({name: entry for key, item in items for name, entry in find(item, str(key))}, hints)
+            found[str(key)] = _Stored(outline, partial(_slices_of, cells))
+    return found
 
 
-def _slices_of(cells: Cells, step: int | None) -> Iterator[Cells]:
-    return iter([cells]) if step is None else (cells[start : start + step] for start in range(0, len(cells) or 1, step))
+def _slices_of(cells: Cells, step: int) -> Iterator[Cells]:
+    return (cells[start : start + step] for start in range(0, len(cells) or 1, step))
 
 
-def _source(arrays: Mapping[str, tuple[Array, Slices]], hints: Hints) -> Source:
-    """Each name has an array with the right shape and type, whose values are not read, and the way to read them."""
-
-    def is_numeric(array: Array) -> bool:
-        return array.dtype.kind in "fiu" or array.dtype == BFLOAT16
-
-    def chunks(place: Place, _whole: bool) -> Iterator[Chunk]:
-        if not place.path:
-            raise ValueError("an array file has no columns; name one array with --column")
-        outline, slices = arrays[place.path[0]]
-        if not is_numeric(outline) or not 1 <= outline.ndim <= 3:
-            found = f"has shape {outline.shape} and type {outline.dtype}"
-            raise ValueError(f"its array {found}; it must have rank 1, 2 or 3, and hold numbers, not objects or text")
-        if outline.ndim == 1 or (outline.ndim == 2 and hints.mixes_tokens):
-            yield ArrayRows(np.asarray(next(slices(None)))[None], 0, is_whole_file=True)
-        else:
-            step = rows_in_chunk(4 * outline[:1].size)
-            yield from (ArrayRows(cells, number * step) for number, cells in enumerate(slices(step)))
-
-    if not arrays:
-        raise ValueError("it has no array of numbers")
-    only = next(iter(arrays.values()))[0] if len(arrays) == 1 else None
-    if only is not None:  # `chunks` says what is wrong with it, if anything is.
-        example: Record = {name: np.zeros(hints.width) for name in arrays}
-    else:
-        example = {name: outline if is_numeric(outline) else "text" for name, (outline, _) in arrays.items()}
-    has_rows = only is not None and only.ndim > 1 + hints.mixes_tokens
-    return Source([example], chunks, len(only) if only is not None and has_rows else None, is_typed=True)
-
-
-class ArrayWriter:
-    """The header is written again at the end, in the same space, once the number of rows is known."""
-
-    def __init__(self, file: BinaryIO, place: Place, is_npy: bool) -> None:
-        self._file, self._is_npy = file, is_npy
-        self._name = place.path[-1] if place.path else DEFAULT_COLUMN
-        self._shape: list[int] = []
-
-    def write(self, chunk: Chunk, results: Cells) -> None:
-        if isinstance(results, list) and len({cell.shape for cell in results}) > 1:
-            raise _ragged()
-        array = np.asarray(results)
-        array = array[0] if isinstance(chunk, ArrayRows) and chunk.is_whole_file else array
-        if not self._shape:
-            self._shape = [0, *array.shape[1:]]
-            self._dtype = FLOAT32 if self._is_npy and array.dtype == BFLOAT16 else array.dtype.newbyteorder("=")
-            self._write_header()
-        if len(array) and list(array.shape[1:]) != self._shape[1:]:
-            raise _ragged()
-        self._shape[0] += len(array)
-        self._file.write(array.astype(self._dtype, copy=False).tobytes())
-
-    def close(self) -> None:
-        if self._shape:
-            self._file.seek(0)
-            self._write_header()
-
-    def _write_header(self) -> None:
-        if self._is_npy:  # NumPy leaves room for the first axis to grow.
-            fields = {"descr": self._dtype.str, "fortran_order": False, "shape": tuple(self._shape)}
-            return npy.write_array_header_1_0(self._file, fields)
-        code = next(code for code, dtype in TYPES.items() if dtype == self._dtype)
-        size = int(np.prod(self._shape)) * self._dtype.itemsize
-        header = json.dumps({self._name: {"dtype": code, "shape": self._shape, "data_offsets": [0, size]}}).encode()
-        room = 256 + 16 * len(self._name)
-        self._file.write(room.to_bytes(8, "little") + header.ljust(room))
-
-
-def _ragged() -> ValueError:
-    return ValueError("its sequences differ in length, and an array cannot hold those; write .jsonl or .parquet")
+_OPENERS: dict[Format, Callable[[Path, str], dict[str, _Stored]]] = {
+    Format.NPY: partial(_open_mapped, is_npy=True),
+    Format.SAFETENSORS: partial(_open_mapped, is_npy=False),
+    Format.NPZ: _open_npz,
+    Format.TORCH: _open_torch,
+}

@@ -1,141 +1,151 @@
-"""One file of Parquet, or of Arrow's own format, as a schema and batches of a bounded size."""
+"""Parquet, and Arrow's own format: Feather, or the streams that Hugging Face's datasets saves."""
 
-import itertools
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...client.arrow_vectors import is_list, storage, storage_type
-from ..chunks import rows_in_chunk
+from ...client.arrow_vectors import cells_of, holds_vectors, is_list, storage, storage_type
+from ...client.transports import Info
+from ..chunks import Chunk, Job, Source, counted_from, rows_in_chunk
+from ..places import Place, Record
+from ..suffixes import Format, writes_table
+from .joining import conformed, joined_schema
+from .parts import Part
 
-_BUFFER_BYTES = 1 << 20
-
-
-class TableFile(Protocol):
-    rows: int | None
-
-    def __init__(self, path: Path) -> None: ...
-
-    def schema(self, columns: list[str] | None) -> Any:
-        """None means all the columns. One that the file lacks is left out."""
-
-    def batches(self, columns: list[str] | None) -> Iterator[Any]: ...
-
-    def head(self, rows: int) -> Any:
-        """The first rows, for finding the vectors. Other columns may be inexact."""
+_EXAMPLE_ROWS = 16
 
 
-def empty_batch(schema: Any) -> Any:
+def read_arrow(parts: list[Part], job: Job, _: Info) -> Source:
+    is_parquet, is_whole = parts[0].format is Format.PARQUET, writes_table(job.out)
+    schemas, units, rows, head = list[Any](), [], 0, None
+    for part in parts:
+        with part.named_in_errors():
+            units.append(_int96_unit(part.path) if is_parquet and is_whole else "us")
+            schema, count = _describe_parquet(part.path, units[-1]) if is_parquet else _describe_ipc(part.path)
+            schemas.append(schemas[-1] if schemas and schema.equals(schemas[-1]) else schema)
+            rows += count
+            if count and head is None:
+                head = next(
+                    _parquet_batches(part.path, "us", None, _EXAMPLE_ROWS) if is_parquet else _ipc_batches(part.path)
+                )
+
+    def chunks(place: Place) -> Iterator[Chunk]:
+        columns = None if is_whole else list(place.path[:1] or place.dimensions)
+        schema, start = joined_schema(parts, schemas, columns), 0
+        for part, unit, own in zip(parts, units, schemas, strict=True):
+            with part.named_in_errors():
+                wanted = columns and [name for name in columns if name in own.names]
+                for batch in _parquet_batches(part.path, unit, wanted) if is_parquet else _ipc_batches(part.path):
+                    yield Chunk(conformed(batch, schema, part), counted_from(start))
+                    start += len(batch)
+        if not start:
+            yield Chunk(_no_rows(schema), str)
+
+    head = _no_rows(schemas[0]) if head is None else head.slice(0, _EXAMPLE_ROWS)
+    return Source([_example(head.to_struct_array())], chunks, rows)
+
+
+def _no_rows(schema: Any) -> Any:
     return pa.record_batch([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
-def _chosen(schema: Any, columns: list[str] | None) -> Any:
-    return pa.schema([field for field in schema if columns is None or field.name in columns], schema.metadata)
+def _example(array: Any) -> Any:
+    """A value of the array's kind, even if it has none."""
+    kind, valid = array.type, array.is_valid().to_pylist()
+    first = array.slice(valid.index(True) if True in valid else len(array), 1)
+    if holds_vectors(kind):
+        cell: Any = next(iter(cells_of(first)), [])
+        return cell if isinstance(cell, np.ndarray) else next((each for each in cell if each is not None), np.zeros(0))
+    if pa.types.is_struct(kind) and {field.name for field in kind} != {"type", "size", "indices", "values"}:
+        example: Record = {field.name: _example(child) for field, child in zip(kind, array.flatten(), strict=True)}
+        return example
+    if is_list(kind) and pa.types.is_struct(kind.value_type):
+        return [_example(array.flatten())]
+    if pa.types.is_struct(kind) or "string" in str(kind).partition("map<")[0]:
+        return first[0].as_py() if len(first) else "text"
+    return (
+        0 if pa.types.is_integer(kind) else 0.5 if pa.types.is_floating(kind) or pa.types.is_decimal(kind) else "text"
+    )
 
 
-class IpcFile:
-    """Feather, or the streams that Hugging Face's datasets saves."""
-
-    rows: int | None = None
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with pa.OSFile(str(path)) as file:
-            self._is_stream = file.read(6) != b"ARROW1"
-            self._schema = self._open(file).schema
-
-    def schema(self, columns: list[str] | None) -> Any:
-        return _chosen(self._schema, columns)
-
-    def batches(self, columns: list[str] | None) -> Iterator[Any]:
-        with pa.OSFile(str(self._path)) as file:
-            reader = self._open(file)
-            for batch in reader if self._is_stream else map(reader.get_batch, range(reader.num_record_batches)):
-                batch.validate(full=True)  # Unlike Parquet's, this format's offsets are used as they are stored.
-                step = rows_in_chunk(batch.nbytes // max(1, len(batch)))
-                batch = batch if columns is None else batch.select(self.schema(columns).names)
-                yield from (batch.slice(start, step) for start in range(0, len(batch), step))
-
-    def head(self, rows: int) -> Any:
-        return next(self.batches(None), empty_batch(self._schema)).slice(0, rows)
-
-    def _open(self, file: Any) -> Any:
-        file.seek(0)
-        return (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(file)
+def _open_ipc(file: Any) -> Any:
+    is_stream = file.read_at(6, 0) != b"ARROW1"
+    file.seek(0)
+    return pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
 
 
-class ParquetFile:
-    """Spark stores a timestamp as INT96, which has both a wider range and a finer step than any of Arrow's units."""
+def _describe_ipc(path: Path) -> tuple[Any, int]:
+    with pa.OSFile(str(path)) as file:
+        return _open_ipc(file).schema, sum(map(len, _ipc_batches(path)))
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with self._open("us") as file:
-            self.rows: int | None = file.metadata.num_rows
-            self._is_int96 = [column.physical_type == "INT96" for column in file.schema]
-            self._schema, self._is_arrows = file.schema_arrow, b"ARROW:schema" in (file.metadata.metadata or {})
-            self._schema = self._schema.with_metadata(
-                {key: value for key, value in (file.metadata.metadata or {}).items() if key != b"ARROW:schema"}
-            )
 
-    def schema(self, columns: list[str] | None) -> Any:
-        return _chosen(self._with_int96_as(self._unit if columns is None else "us"), columns)
+def _ipc_batches(path: Path) -> Iterator[Any]:
+    with pa.OSFile(str(path)) as file:
+        reader = _open_ipc(file)
+        is_stream = isinstance(reader, pa.RecordBatchReader)
+        for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+            batch.validate(full=True)  # Unlike Parquet's, this format's offsets are used as they are stored.
+            step = rows_in_chunk(batch.nbytes // max(1, len(batch)))
+            yield from (batch.slice(start, step) for start in range(0, len(batch), step))
 
-    def batches(self, columns: list[str] | None) -> Iterator[Any]:
-        step = rows_in_chunk((first := self.head(16)).nbytes // max(1, len(first)))
-        with self._open(self._unit if columns is None else "us") as file:
-            # The first rows may be smaller than the rest. The sizes in the footer, though compressed, cover all.
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            step = min([step, *(rows_in_chunk(group.total_byte_size // max(1, group.num_rows)) for group in groups)])
-            yield from file.iter_batches(step, columns=columns and self.schema(columns).names, use_threads=False)
 
-    def head(self, rows: int) -> Any:
-        with self._open("us") as file:
-            return next(file.iter_batches(rows), empty_batch(file.schema_arrow))
+def _open_parquet(path: Path, unit: str) -> Any:
+    return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit=unit)
 
-    def _open(self, unit: str) -> Any:
-        return pq.ParquetFile(self._path, buffer_size=_BUFFER_BYTES, pre_buffer=False, coerce_int96_timestamp_unit=unit)
 
-    def _with_int96_as(self, unit: str) -> Any:
-        """INT96 is an instant, and Spark takes any other timestamp for one only if it says that it is in UTC."""
-        marks = iter(self._is_int96)
+def _describe_parquet(path: Path, unit: str) -> tuple[Any, int]:
+    """Spark's INT96 is an instant, and Spark takes any other timestamp for one only if it says that it is in UTC."""
+    with _open_parquet(path, unit) as file:
+        metadata, is_int96 = dict(file.metadata.metadata or {}), (each.physical_type == "INT96" for each in file.schema)
+        is_arrows = metadata.pop(b"ARROW:schema", None)
 
         def changed(kind: Any) -> Any:
-            return pa.timestamp(unit, kind.tz if self._is_arrows else "UTC") if next(marks) else kind
+            return pa.timestamp(unit, kind.tz if is_arrows else "UTC") if next(is_int96) else kind
 
-        if not any(self._is_int96):
-            return self._schema
-        return pa.schema(
-            [field.with_type(_map_leaves(field.type, changed)) for field in self._schema], self._schema.metadata
+        fields = [field.with_type(_map_leaves(field.type, changed)) for field in file.schema_arrow]
+        return pa.schema(fields, metadata), file.metadata.num_rows
+
+
+def _parquet_batches(path: Path, unit: str, columns: list[str] | None, step: int = 0) -> Iterator[Any]:
+    with _open_parquet(path, unit) as file:
+        if not step:  # The first rows may be smaller than the rest. The footer's sizes, though compressed, cover all.
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            sizes = [group.total_byte_size // max(1, group.num_rows) for group in groups]
+            sizes += [
+                first.nbytes // len(first) for first in islice(_parquet_batches(path, unit, None, _EXAMPLE_ROWS), 1)
+            ]
+            step = rows_in_chunk(max(sizes, default=0))
+        yield from filter(len, file.iter_batches(step, columns=columns, use_threads=False))
+
+
+def _int96_unit(path: Path) -> str:
+    """INT96 has both a wider range and a finer step than any of Arrow's units. Hive and Impala write nanoseconds."""
+    finer = farther = None
+    with _open_parquet(path, "us") as coarse, _open_parquet(path, "ns") as fine:
+        for name in (column.path for column in coarse.schema if column.physical_type == "INT96"):
+            for both in zip(*(file.iter_batches(columns=[name]) for file in (coarse, fine)), strict=True):
+                micro, nano = (_leaf(batch[0]).drop_null().cast(pa.int64()).to_numpy() for batch in both)
+                # Both sides wrap around alike where a time is out of range.
+                finer = finer or (name if (nano != micro * 1000).any() else None)
+                farther = farther or (name if (abs(micro) >= (1 << 63) // 1000).any() else None)
+    if finer and farther:
+        raise ValueError(
+            f"column {finer!r} has nanoseconds, and column {farther!r} has a time outside the years 1677 to 2262; "
+            "no timestamp of Arrow's holds both"
         )
+    return "ns" if finer else "us"
 
-    @cached_property
-    def _unit(self) -> str:
-        """Microseconds hold all that Spark writes. Hive and Impala may write nanoseconds."""
-        pairs = zip(self._with_int96_as("us"), self._with_int96_as("ns"), strict=True)
-        names = [coarse.name for coarse, fine in pairs if coarse.type != fine.type]
-        if not names:
-            return "us"
-        finer = farther = None
-        with self._open("us") as coarse, self._open("ns") as fine:
-            for name in names:
-                for both in zip(*(file.iter_batches(columns=[name]) for file in (coarse, fine)), strict=True):
-                    for micro, nano in zip(*(_timestamps_in(batch[0]) for batch in both), strict=True):
-                        if micro.dtype != nano.dtype:  # Any other is not stored as INT96.
-                            count = micro.view(np.int64)
-                            # Both sides wrap around alike where a time is out of range.
-                            finer = finer or (name if (nano.view(np.int64) != count * 1000).any() else None)
-                            farther = farther or (name if (abs(count) >= (1 << 63) // 1000).any() else None)
-        if finer and farther:
-            raise ValueError(
-                f"column {finer!r} has nanoseconds, and column {farther!r} has a time outside the years 1677 to 2262; "
-                "no timestamp of Arrow's holds both"
-            )
-        return "ns" if finer else "us"
+
+def _leaf(array: Any) -> Any:
+    """The values of an array that has one of Parquet's own columns, however deep."""
+    if not (array := storage(array)).type.num_fields:
+        return array
+    return _leaf(array.field(0) if pa.types.is_struct(array.type) else array.values)
 
 
 def _map_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
@@ -149,16 +159,8 @@ def _map_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
         return kind
     if pa.types.is_map(plain):
         return pa.map_(*changed[0].type)
-    if pa.types.is_large_list(plain):
-        return pa.large_list(changed[0])
-    return pa.list_(changed[0]) if is_list(plain) else pa.struct(changed)
-
-
-def _timestamps_in(array: Any) -> Iterator[Any]:
-    array = storage(array)
-    if pa.types.is_timestamp(array.type):
-        yield array.drop_null().to_numpy()
-    elif pa.types.is_struct(array.type):
-        yield from itertools.chain.from_iterable(map(_timestamps_in, array.flatten()))
-    elif array.type.num_fields:
-        yield from _timestamps_in(array.values)
+    return (
+        (pa.large_list if pa.types.is_large_list(plain) else pa.list_)(changed[0])
+        if is_list(plain)
+        else pa.struct(changed)
+    )

@@ -1,145 +1,179 @@
-"""Delimited text, as spreadsheets, pandas, NumPy and databases save it."""
+"""Delimited text, as spreadsheets, pandas, NumPy and databases save it, and word vectors as GloVe and word2vec do."""
 
 import csv
-from collections.abc import Callable, Iterator
-from typing import Any, TextIO
+import re
+from collections.abc import Iterator
+from itertools import accumulate, dropwhile, islice, takewhile, tee
+from typing import Any
 
-from ..chunks import Chunk, Hints, Record, Source
+import clevercsv
+import pyarrow as pa
+
+from ...client.transports import Info
+from ..cells import number_type
+from ..chunks import Chunk, Job, Source, in_chunks
 from ..places import Place
-from ..records import chunks_of
-from ..suffixes import open_text
-from .delimited_layout import Layout, find_layout, is_number
-from .parts import Part, is_plain_integer
+from ..suffixes import inner_suffix, open_text, writes_table
+from ..vectors import numbers_of
+from .delimited_layout import Line, find_layout, holds_vector
+from .joining import conformed, joined_schema
+from .parts import PLAIN_INTEGER, Part
 
-_LONGEST_LINE = 1 << 28
-_SAMPLE_CHARACTERS = 1 << 20
+_LONGEST_LINE, _MOST_CELLS = 1 << 27, 1 << 23
+_SAMPLE_LINES, _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 2000, 32, 1 << 22
+_DELIMITERS, _NO_DELIMITER = ",;\t| ", "\x1f"
+_BRACKETED, _NUMBER = re.compile(r"[\[{][-+\w\s.,()]*[\]}]"), r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
+_RUN = re.compile(rf"(?<![\w.]){_NUMBER}(,| +)(?:{_NUMBER}(?:,| +)){{2,}}{_NUMBER}(?![\w.])")
+
+
+class _QuotingError(ValueError):
+    """The file may still be right if its quotes are only text."""
 
 
 class _File:
-    def __init__(self, part: Part, hints: Hints) -> None:
-        self.part, self._of = part, f" of {part.label}" if part.label else ""
-        lines, size = [], 0
-        with open_text(part.path, part.label) as file:
-            for line in _lines(file):
-                lines.append(line)
-                if (size := size + len(line)) > _SAMPLE_CHARACTERS and len(lines) > 2:
-                    break
-        try:
-            self.layout: Layout = find_layout(lines, hints.width, hints.header)
-        except ValueError as error:
-            raise ValueError(f"{part.label}: {error}" if part.label else error) from None
+    """It is read through at once, to count its rows and to see whether its quotes enclose cells or are only text."""
 
-    def rows(self, has_other_columns: bool) -> Iterator[tuple[str, list[str]]]:
-        """Empty rows are a spreadsheet's spacing, unless they can be vectors that are missing."""
+    def __init__(self, part: Part, job: Job, width: int) -> None:
+        self.part, self._job, self._width = part, job, width
+        lines, copies = tee(islice(self._lines(), _SAMPLE_LINES))
+        sizes = accumulate(map(len, copies), initial=0)
+        head = [line for line, _ in zip(lines, takewhile(_SAMPLE_CHARACTERS.__gt__, sizes), strict=False)]
+        self._has_words = job.delimiter in (None, " ") and _are_word_vectors(head[:_SAMPLE_ROWS], width)
+        delimiter, self._skips_spaces = _sniffed(head, "\t" if inner_suffix(part.path) == ".tsv" else "")
+        self._delimiter = job.delimiter or (" " if self._has_words else delimiter)
+        try:
+            self._read_through(csv.QUOTE_NONE if self._has_words else csv.QUOTE_MINIMAL)
+        except _QuotingError as error:
+            try:
+                self._read_through(csv.QUOTE_NONE)
+            except ValueError:
+                raise error from None
+
+    def rows(self) -> Iterator[Line]:
+        """A blank line is no row unless it can be a null, and nor is a spreadsheet's row of empty cells."""
         count, empty = len(self.layout.names), None
-        with open_text(self.part.path, self.part.label) as file:
-            for line, cells in self.layout.dialect.rows(_lines(file)):
-                name = f"line {line}{self._of}"
-                if line < self.layout.first_line:
-                    continue
-                if not any(cells):
-                    empty = empty or name
-                elif empty and not has_other_columns:
-                    raise ValueError(f"{empty} is empty; remove it, unless it stands for a vector that is missing")
-                elif len(cells) < count or any(cells[count:]):
-                    raise ValueError(f"{name} has {len(cells)} cells, and the table has {count} columns")
-                else:
-                    yield name, cells[:count]
+        for line, cells in dropwhile(lambda record: record[0] < self.layout.first_line, self._records()):
+            if not any(map(str.strip, cells)):
+                empty = empty or (line if len(cells) > 1 else None)
+                if count == 1:
+                    raise ValueError(f"line {line} is blank, which is how a null vector is saved; if not, remove it")
+            elif empty and count == self._width:
+                raise ValueError(f"line {empty} is empty; remove it, unless it stands for a vector that is missing")
+            elif len(cells) < count or any(map(str.strip, cells[count:])):
+                found = f"line {line} has {len(cells)} cells, beginning {cells[0][:20]!r}"
+                raise ValueError(f"{found}, and the table has {count} columns{self.advice}")
+            else:
+                yield line, cells[:count]
 
-    def number(self, cell: str) -> float:
-        if self.layout.decimal_comma:
-            cell = cell.translate(_SWAPPED_MARKS)
-        return float(cell.replace("\u2212", "-"))
+    @property
+    def advice(self) -> str:
+        cells = "one column" if self._delimiter == _NO_DELIMITER else f"separated by {self._delimiter!r}"
+        header = f"a header on line {self.layout.first_line - 1}"
+        header = header if self.layout.has_header else "no header, so its columns are numbered from 0"
+        return f". It was read as {cells}, with {header}; --delimiter, --skip-rows and --header change that"
 
-    def numbers(self, row_name: str, row: Record, columns: tuple[str, ...]) -> list[float]:
+    def _read_through(self, quoting: Any) -> None:
+        self._quoting = quoting
+        self.layout = find_layout(list(islice(self._records(), _SAMPLE_ROWS)), self._width, self._job)
+        self.count = sum(1 for _ in self.rows())
+        if (declared := self.layout.declared_rows) not in (None, self.count):
+            raise ValueError(f"its first line says that it has {declared} words, and it has {self.count}")
+
+    def _records(self) -> Iterator[Line]:
+        (lines, copies), line = tee(self._lines()), 1 + (skipped := self._job.skip_rows or 0)
+        options: Any = {"delimiter": self._delimiter, "skipinitialspace": self._skips_spaces or self._delimiter == " "}
+        reader = csv.reader(lines, quoting=self._quoting, strict=True, **options)
         try:
-            return list(map(self.number if self.layout.decimal_comma else float, map(row.__getitem__, columns)))
-        except (ValueError, KeyError):
-            return [self._checked(row_name, row, column) for column in columns]
+            for cells in reader:
+                texts = list(islice(copies, 1 + skipped + reader.line_num - line))
+                ends = (text.rstrip().split(self._delimiter) for text in (texts[0], texts[-1]))
+                if texts[1:] and all(len(end) >= len(cells) > 1 and holds_vector(end, self._width) for end in ends):
+                    raise _QuotingError(f"line {line} opens a quote that runs over other rows")
+                while self._has_words and len(cells) > self._width + 1 and not number_type(cells[1]):
+                    cells[:2] = [f"{cells[0]} {cells[1]}"]  # A few of GloVe's words have spaces.
+                yield line, cells
+                line += len(texts)
+        except csv.Error as error:
+            fault = _QuotingError if self._delimiter in "\t| " else ValueError  # Commas need quoting in any text.
+            raise fault(f"line {line} has a quote that is not closed, or text after one ({error})") from None
 
-    def _checked(self, row_name: str, row: Record, column: str) -> float:
-        if column not in row:
-            raise ValueError(f"{row_name} has no column {column!r}")
-        try:
-            return self.number(cell := row[column])
-        except ValueError:
-            advice = (
-                "; write it with no thousands separator, and with one kind of decimal mark" if is_number(cell) else ""
-            )
-            found = f"has {cell[:40]!r}" if cell.strip() else "is empty"
-            raise ValueError(f"{row_name} {found} in column {column!r}, which needs a number{advice}") from None
+    def _lines(self) -> Iterator[str]:
+        with open_text(self.part.path) as file:
+            for line in islice(iter(lambda: file.readline(_LONGEST_LINE), ""), self._job.skip_rows, None):
+                if len(line) == _LONGEST_LINE or (
+                    line[_MOST_CELLS:] and max(map(line.count, _DELIMITERS)) > _MOST_CELLS
+                ):
+                    raise ValueError(f"it has a line of over {_LONGEST_LINE >> 20} MiB, or {_MOST_CELLS:,} values")
+                yield line
 
 
-# With a decimal comma, a dot can only separate thousands. As a comma, it is refused.
-_SWAPPED_MARKS = str.maketrans(",.", ".,")
+def _are_word_vectors(lines: list[str], width: int) -> bool:
+    """Whether most are a word and then a vector, with spaces between. Only pandas would quote a word there."""
+    rows = [line.rstrip("\r\n ").split(" ", width + 1) for line in lines[1:] or lines]
+    fit = [len(cells) == width + 1 and all(map(number_type, cells[1:])) for cells in rows]
+    return 2 * sum(fit) > len(fit) and not any(cells[0] == '""""' for cells in rows)
 
 
-def read_delimited(parts: list[Part], hints: Hints) -> Source:
+def _sniffed(lines: list[str], likely: str) -> tuple[str, bool]:
+    """The delimiter, and whether a space follows each. A vector's own would outvote it, so vectors are shortened."""
+    text = _RUN.sub(r"0\g<1>0", _BRACKETED.sub("0", "".join(lines)[:_SAMPLE_CHARACTERS]).replace("\0", ""))
+    sample = "\n".join(line[:2000] for line in re.split("\r\n?|\n", text)[:_SAMPLE_ROWS])
+    dialect = sample.strip() and clevercsv.Sniffer().sniff(sample, list(_DELIMITERS))
+    delimiter = likely if likely and likely in sample else (dialect and dialect.delimiter) or _NO_DELIMITER
+    outside = re.sub(r'"[^"]*"', '"', sample)
+    return delimiter, f"{delimiter} " in outside and not re.search(rf'{re.escape(delimiter)}[^\s"]', outside)
+
+
+def read_delimited(parts: list[Part], job: Job, info: Info) -> Source:
     csv.field_size_limit(_LONGEST_LINE)
-    first = next((file for file in (_File(part, hints) for part in parts) if file.layout.sample), None)
-    if first is None:
-        first = _File(parts[0], hints)
-    layout = first.layout
-    if not layout.names and not first.part.label:
+    files = []
+    for part in parts:
+        with part.named_in_errors():
+            files.append(_File(part, job, info["layers"][0]["d_in"]))
+    first = next((file for file in files if file.count), files[0])
+    if not first.layout.names and not first.part.label:
         raise ValueError("it is empty")
-    examples = [dict(zip(layout.names, map(_example, cells), strict=False)) for cells in layout.sample]
+    examples = [dict(zip(first.layout.names, cells, strict=True)) for _, cells in islice(first.rows(), _SAMPLE_ROWS)]
 
-    def rows(place: Place) -> Iterator[tuple[_File, str, Record]]:
-        for part in parts:
-            file = first if part is first.part else _File(part, hints)
-            for name, cells in file.rows(has_other_columns=len(file.layout.names) > len(place.originals)):
-                yield file, name, dict(zip(file.layout.names, cells, strict=True))
+    def chunks(place: Place) -> Iterator[Chunk]:
+        is_whole = writes_table(job.out)
+        types = (_number_types(files, place) if is_whole else {}) | dict.fromkeys(place.dimensions, pa.float64())
+        schemas = [pa.schema({name: types.get(name, pa.string()) for name in file.layout.names}) for file in files]
+        schema = joined_schema(parts, schemas, None)
+        for file in [file for file in files if file.count] or [first]:
+            if file.count and (missing := set(place.originals).difference(file.layout.names)):
+                raise ValueError(f"{file.part.label} has no column {min(missing)!r}")
+            rows = (
+                (file.part.row_name(f"line {n}"), cells, sum(map(len, cells)) + 8 * len(cells))
+                for n, cells in file.rows()
+            )
+            for names, cells in in_chunks(rows):
+                columns = {}
+                for name, texts in zip(file.layout.names, zip(*cells, strict=True), strict=False):
+                    if name in place.dimensions:
+                        columns[name] = numbers_of(pa.array(texts), name, names.__getitem__, file.layout.decimal)
+                    else:
+                        columns[name] = pa.array(
+                            [text or None for text in texts] if name in types else texts, pa.string()
+                        )
+                yield Chunk(conformed(pa.record_batch(columns), schema, file.part), names.__getitem__, is_text=True)
 
-    types: dict[Place, dict[str, Callable[[str], Any]]] = {}
-
-    def records(place: Place, whole: bool) -> Iterator[tuple[str, Record, int]]:
-        if whole and place not in types:
-            types[place] = _number_types((row for _, _, row in rows(place)), place)
-        for file, name, row in rows(place):
-            size = sum(map(len, row.values())) + 8 * len(row)
-            row.update(zip(place.dimensions, file.numbers(name, row, place.dimensions), strict=True))
-            for column, kind in types.get(place, {}).items():
-                if column in row:
-                    row[column] = kind(row[column]) if row[column] else None
-            yield name, row | {key: value for key, value in file.part.keys.items() if key not in row}, size
-
-    def chunks(place: Place, whole: bool) -> Iterator[Chunk]:
-        return chunks_of(records(place, whole))
-
-    return Source(examples, chunks, has_names=layout.has_header)
-
-
-def _lines(file: TextIO) -> Iterator[str]:
-    while line := file.readline(_LONGEST_LINE):
-        if len(line) == _LONGEST_LINE:
-            raise ValueError(f"it has a line of over {_LONGEST_LINE >> 20} MiB")
-        yield line
+    return Source(examples, chunks, sum(file.count for file in files), first.layout.has_header, first.advice)
 
 
-def _example(cell: str) -> Any:
-    """Only the kind of a number matters here."""
-    if not cell.strip() or cell.strip().lower() in ("nan", "inf", "-inf"):
-        return None
-    if not is_number(cell):
-        return cell
-    return 0 if cell.strip().lstrip("-").isdigit() else 0.5
-
-
-def _number_types(rows: Iterator[Record], place: Place) -> dict[str, Callable[[str], Any]]:
+def _number_types(files: list[_File], place: Place) -> dict[str, Any]:
     """A column holds numbers only if each would be written the same way again. Any other stays text, as 007 does."""
     kinds: dict[str, set[type]] = {}
-    skipped = set(place.originals)
-    for row in rows:
-        for column in row.keys() - skipped:
-            if cell := row[column]:
-                possible = kinds.setdefault(column, {int, float})
-                possible &= _ways_to_read(cell)
-                if not possible:
-                    skipped.add(column)
-    return {column: int if int in possible else float for column, possible in kinds.items() if possible}
+    for file in files:
+        others = [(number, name) for number, name in enumerate(file.layout.names) if name not in set(place.originals)]
+        for _, cells in file.rows() if others else ():
+            for number, name in others:
+                if cells[number] and kinds.setdefault(name, {int, float}):
+                    kinds[name] &= _ways_to_read(cells[number])
+    return {name: pa.int64() if int in possible else pa.float64() for name, possible in kinds.items() if possible}
 
 
 def _ways_to_read(cell: str) -> set[type]:
-    if is_plain_integer(cell):
+    if PLAIN_INTEGER.fullmatch(cell):
         return {int, float} if float(cell) == int(cell) else {int}
-    return {float} if is_number(cell) and cell.isascii() and "," not in cell and repr(float(cell)) == cell else set()
+    return {float} if number_type(cell) and cell.isascii() and "," not in cell and repr(float(cell)) == cell else set()

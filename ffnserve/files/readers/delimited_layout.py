@@ -1,153 +1,142 @@
-"""Works out, from its first lines, how a file of delimited text is laid out."""
+"""Says which of a delimited file's first lines are titles, a header or rows, by where the vectors are.
 
-import csv
+A line that holds a vector is always a row. Where a line could be either, the user is asked.
+"""
+
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import islice
+from itertools import pairwise
 from typing import NamedTuple
 
-from ..places import width_of
+import numpy as np
 
-_SAMPLE_ROWS = 24
-_NUMBER = re.compile(r"\s*[-+\u2212]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?\s*")
+from ..cells import is_null, number_type, width_of
+from ..chunks import Job
+
 _MAYBE_THOUSANDS = re.compile(r"\s*[-+]?[1-9][0-9]{0,2},[0-9]{3}\s*")
+_LONG_RUN = 8  # This many numbers are hardly ever in order by chance.
 
-
-class Dialect(NamedTuple):
-    delimiter: str
-    skips_spaces: bool = False
-
-    def rows(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
-        """Each row that is not a blank line, with the number of its first line."""
-        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.skips_spaces, strict=True)
-        line = 1
-        try:
-            for cells in reader:
-                if len(cells) > 1 or (cells and not cells[0].isspace()):
-                    yield line, cells
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise ValueError(f"line {line} has a quote that is not closed, or text after one ({error})") from None
-
-
-# Of those that find the most numbers, the first is taken.
-_DIALECTS = (Dialect(","), Dialect(";"), Dialect("\t"), Dialect("|"), Dialect(" ", True), Dialect(",", True))
+Line = tuple[int, list[str]]  # a record's first line, and its cells
 
 
 class Layout(NamedTuple):
-    dialect: Dialect
     names: list[str]
     has_header: bool
     first_line: int  # The rows begin on this line.
-    decimal_comma: bool
-    sample: list[list[str]]  # These are the first few rows.
+    decimal: str
+    declared_rows: int | None  # word2vec's first line gives their number.
 
 
-def is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
+def holds_vector(cells: list[str], width: int) -> bool:
+    return sum(number_type(cell) is not None for cell in cells) >= width or any(map(width_of, cells))
 
 
-def find_layout(lines: list[str], width: int, header: bool | None) -> Layout:
-    """`width` is the model's, and `header` says whether there is one, if the user has told."""
-    dialect, rows = max(
-        ((each, _sample(each, lines)) for each in _DIALECTS), key=lambda tried: _numbers_in(tried[1], width)
-    )
-    if not rows:
-        for _ in _DIALECTS[0].rows(lines):  # This says what is wrong with the first row, if there is one.
-            pass
-        return Layout(dialect, [], False, len(lines) + 1, False, [])
-    rows, titles = _without_titles(rows, dialect)
-    (line, first), *rest = rows
-    if header is None:
-        header = _is_header(first, rest[0][1] if rest else [], width)
-        if titles and not header:
-            raise ValueError(f"line {titles[0]} has fewer cells than the rows after it; if it is a title, remove it")
-    sample = [cells for _, cells in (rest if header else rows)]
-    count = max(map(_filled_length, [first] if header else sample))
-    names = _names(first[:count]) if header else list(map(str, range(count)))
-    return Layout(dialect, names, header, line + header, _has_decimal_commas(sample), sample)
+def find_layout(lines: list[Line], width: int, job: Job) -> Layout:
+    """`lines` are the first records, and `width` is the model's."""
+    start = 1 + (job.skip_rows or 0)
+    if not (lines := [line for line in lines if _filled(line[1])]):
+        return Layout([], False, start, ".", None)
+    count, titles = max(_filled(cells) for _, cells in lines[-3:]), list[Line]()
+    while job.skip_rows is None and len(lines) > 1 and _is_title(lines[0][1], lines[1][1], count, width):
+        titles.append(lines.pop(0))
+    (number, first), *rest = lines
+    below = [cells for _, cells in rest]
+    # NumPy writes its header as a comment.
+    names = first[1:] if first[0] == "#" and _filled(first) > count else [first[0].removeprefix("# "), *first[1:]]
+    has_header = _is_header(number, names, below, width) if job.header is None else job.header
+    is_word2vec = [cells[1:2] for _, cells in titles] == [[str(count - 1)]] and titles[0][1][0].isdigit()
+    for line, cells in () if has_header or is_word2vec else titles:
+        if (number_type(cells[0]) or (len(cells) >= count != width)) and not cells[0].startswith("sep="):
+            advice = f"for a title, give --skip-rows {number - 1}"
+            raise ValueError(f"line {line} may be a title, or a row that lacks its vector; {advice}")
+    sample = below if has_header else [first, *below]
+    names = _names(names[: _filled(names)]) if has_header else list(map(str, range(max(map(_filled, sample)))))
+    first_line = number + has_header if titles or has_header else start
+    declared = int(titles[0][1][0]) if is_word2vec and not has_header else None
+    return Layout(names, has_header, first_line, job.decimal or _decimal_mark(sample), declared)
 
 
-def _sample(dialect: Dialect, lines: list[str]) -> list[tuple[int, list[str]]]:
-    rows: list[tuple[int, list[str]]] = []
-    with suppress(ValueError):  # The dialect is wrong, or the lines end inside a cell.
-        rows.extend(islice((row for row in dialect.rows(lines) if any(row[1])), _SAMPLE_ROWS))
-    return rows
-
-
-def _numbers_in(rows: list[tuple[int, list[str]]], width: int) -> tuple[float, int]:
-    """A vector's numbers count for a little less, so that a whole line is not taken for one cell. Ties go by cells."""
-    cells = [cell for _, row in rows[-3:] for cell in row]
-    numbers = sum(1 if is_number(cell) else 0.9 * _vector_width(cell, width) for cell in cells)
-    is_even = len({len(row) for _, row in rows[-3:]}) == 1
-    return numbers * (1 if is_even else 0.5), is_even and len(cells) > 3
-
-
-def _vector_width(cell: str, width: int) -> int:
-    """Without brackets, a few numbers may be only a piece of a line that was split in the wrong places."""
-    found = width_of(cell) or 0
-    return found if found == width or not is_number(cell.lstrip(" -")[:1]) else 0
-
-
-def _filled_length(cells: list[str]) -> int:
+def _filled(cells: list[str]) -> int:
+    """The cells up to the last that is not empty."""
     return next((len(cells) - count for count, cell in enumerate(reversed(cells)) if cell.strip()), 0)
 
 
-def _without_titles(
-    rows: list[tuple[int, list[str]]], dialect: Dialect
-) -> tuple[list[tuple[int, list[str]]], list[int]]:
-    """Leaves out comments and titles above the table, and gives the lines of the titles."""
-    length, titles = max(_filled_length(cells) for _, cells in rows[-3:]), list[int]()
-    while len(rows) > 1:
-        line, cells = rows[0]
-        if cells[0].startswith("# ") or (cells[0] == "#" and dialect.delimiter == " "):
-            # NumPy writes its header as a comment.
-            named = cells[1:] if cells[0] == "#" else [cells[0][2:], *cells[1:]]
-            if len(named) == length and not rows[1][1][0].startswith("#"):
-                return [(line, named), *rows[1:]], titles
-        elif _filled_length(cells) <= min(2, length - 1):
-            if any(width_of(cell) for cell in cells):
-                break
-            if not cells[0].startswith("sep="):  # Excel takes such a line as the name of the delimiter.
-                titles.append(line)
-        elif not (cells[0].startswith("#") and len(cells) != length):
-            break
-        rows = rows[1:]
-    return rows, titles
+def _is_title(cells: list[str], following: list[str], count: int, width: int) -> bool:
+    if any(map(width_of, cells)) or (_filled(cells) >= count and holds_vector(cells, width)):
+        return False
+    if cells[0].startswith("#"):  # Only the last comment may be the header.
+        is_as_long = _filled(cells) - (cells[0] == "#") == count
+        return not is_as_long or (following[0].startswith("#") and not holds_vector(following, width))
+    return _filled(cells) <= min(2, count - 1)
 
 
-def _is_header(first: list[str], second: list[str], width: int) -> bool:
+def _is_header(number: int, first: list[str], below: list[list[str]], width: int) -> bool:
+    """It judges the first line's cells above the vectors, and then those above any other numbers."""
     if any(width_of(cell) is not None for cell in first):
         return False
-    numbers = [cell.strip() for cell in first if is_number(cell)]
-    if len(numbers) < min(width, _filled_length(first) / 2):
-        return True
-    # pandas names an array's columns 0, 1, 2 and so on.
-    if not any(numbers == [str(start + step) for step in range(len(numbers))] for start in (0, 1)):
+    if not below:
+        return not holds_vector(first, width)
+    columns = [[row[place] for row in below if place < len(row)] for place in range(len(first))]
+    numeric = [place for place, cells in enumerate(columns) if 2 * sum(map(bool, map(number_type, cells))) > len(cells)]
+    vectors = [place for place, cells in enumerate(columns) if any(map(width_of, cells[:2]))]
+    above = [first[place] for place in vectors or numeric]
+    words = [cell for cell in above if not (is_null(cell) or number_type(cell))]
+    numbers = [place for place in numeric if number_type(first[place])]
+    if above and all(is_null(cell) or cell.startswith(("[", "{")) for cell in above):
         return False
-    has_fractions = any(is_number(cell) and not cell.strip().lstrip("-").isdigit() for cell in second)
-    if has_fractions or any(
-        is_number(below) and not is_number(cell) for cell, below in zip(first, second, strict=False)
-    ):
-        return True
-    raise ValueError("its first line only counts up, so it may be names or a row; give --header or --no-header")
+    counts_up = [first[place].strip() for place in numbers] in (
+        [str(start + step) for step in range(len(numbers))] for start in (0, 1)
+    )
+    has_fractions = any(number_type(row[place]) is float for row in below for place in numbers if place < len(row))
+    if vectors:
+        is_doubtful = bool(words) and 0 < len(numbers) == len(numeric)
+    elif 2 * len(numbers) < len(numeric) or not numeric:
+        is_doubtful = bool(numbers) and not counts_up and 2 * len(words) < len(numeric)
+    elif counts_up and len(numbers) > 1:  # pandas names an array's columns so.
+        is_doubtful = not (has_fractions or words)
+    elif not words and not _may_be_names(first, below, numbers, has_fractions):
+        return False
+    else:
+        is_doubtful = True
+    if is_doubtful:
+        begins = f"it begins {', '.join(repr(cell[:20]) for cell in first[:3])}"
+        raise ValueError(f"line {number} may be the columns' names or a row; give --header or --no-header ({begins})")
+    return True
+
+
+def _may_be_names(first: list[str], below: list[list[str]], places: list[int], has_fractions: bool) -> bool:
+    """Whether its numbers are unlike those below, as wavelengths or years would be."""
+
+    def numbers(row: list[str]) -> list[float]:
+        cells = [row[place] for place in places if place < len(row) and number_type(row[place])]
+        return [float(cell.replace(",", ".").replace("\u2212", "-")) for cell in cells]
+
+    def is_ordered(values: list[float]) -> bool:
+        return len({np.sign(second - first) for first, second in pairwise(values)}) == 1 and values[0] != values[1]
+
+    names, rows = numbers(first), list(map(numbers, below))
+    is_whole = all(number_type(first[place]) is int for place in places)
+    if len(names) < 2 or len(set(names)) < len(names):
+        return False
+    is_regular = len(names) >= _LONG_RUN or (len(names) > 2 and (is_whole or float(np.ptp(np.diff(names))) < 1e-9))
+    is_apart = min(map(abs, names)) > 10 * max((abs(value) for row in rows for value in row), default=np.inf)
+    return (
+        (is_whole and has_fractions)
+        or is_apart
+        or (is_ordered(names) and is_regular and not all(map(is_ordered, rows)))
+    )
 
 
 def _names(cells: list[str]) -> list[str]:
     names = [cell.strip() or f"Unnamed: {number}" for number, cell in enumerate(cells)]  # pandas calls them this too.
     if len(set(names)) < len(names):
         repeated = next(name for number, name in enumerate(names) if name in names[:number])
-        raise ValueError(
-            f"its header names two columns {repeated!r}; rename one or, if that line is a row, give --no-header"
-        )
+        raise ValueError(f"its header names two columns {repeated!r}; rename one or, if it is a row, give --no-header")
     return names
 
 
-def _has_decimal_commas(sample: list[list[str]]) -> bool:
+def _decimal_mark(sample: list[list[str]]) -> str:
     """A text column may hold a number of either kind, so the vector's many cells decide."""
-    numbers = [cell for row in sample for cell in row if is_number(cell)]
+    numbers = [cell for row in sample for cell in row if number_type(cell)]
     commas = [cell for cell in numbers if "," in cell]
-    if len(commas) <= sum("." in cell for cell in numbers):
-        return False
-    return not all(map(_MAYBE_THOUSANDS.fullmatch, commas))
+    is_comma = len(commas) > sum("." in cell for cell in numbers) and not all(map(_MAYBE_THOUSANDS.fullmatch, commas))
+    return "," if is_comma else "."

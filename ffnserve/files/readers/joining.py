@@ -1,70 +1,25 @@
 """The parts of a table as one, with every column that any of them has, in a type that holds all its values."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
 
-from ..chunks import Chunk, Source
-from ..metadata import joined_notes
-from ..places import Place
-from ..results import ArrowRows, example_of
-from .arrow import TableFile, empty_batch
+from ..metadata import joined_metadata
 from .parts import Part
 
-_EXAMPLE_ROWS = 16
 
-
-def read_tables(parts: list[Part], kind: type[TableFile]) -> Source:
-    example, rows = None, 0
-    for part in parts:
-        with _naming(part):
-            file = kind(part.path)
-            if example is None or not len(example):
-                example = file.head(_EXAMPLE_ROWS)
-        rows += file.rows or 0
-
-    def chunks(place: Place, whole: bool) -> Iterator[Chunk]:
-        columns = None if whole else list(place.path[:1] or place.dimensions)
-        schema, start = _joined_schema(parts, kind, columns), 0
-        for part in parts:
-            with _naming(part):
-                for batch in kind(part.path).batches(columns):
-                    if len(batch):
-                        yield ArrowRows(_conformed(batch, schema, part), start)
-                        start += len(batch)
-        if not start:
-            yield ArrowRows(empty_batch(schema), 0)
-
-    return Source([example_of(example)], chunks, rows or None, is_typed=True)
-
-
-@contextmanager
-def _naming(part: Part) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise ValueError(f"{part.label}: {error}" if part.label else error) from None
-
-
-def _joined_schema(parts: list[Part], kind: type[TableFile], columns: list[str] | None) -> Any:
-    schemas: list[Any] = []
-    for part in parts:
-        with _naming(part):
-            schema = kind(part.path).schema(columns)
-            if repeated := [name for name in schema.names if len(schema.get_all_field_indices(name)) > 1]:
-                raise ValueError(f"it has two columns named {repeated[0]!r}; rename one")
-        if not schemas or not schema.equals(schemas[-1]):
-            schemas.append(schema)
-    fields = []
-    for name in dict.fromkeys(name for schema in schemas for name in schema.names):
-        found = [schema.field(name) for schema in schemas if name in schema.names]
-        field = _joined_field(found)
-        fields.append(field if len(found) == len(schemas) else field.with_nullable(True))
+def joined_schema(parts: list[Part], schemas: list[Any], columns: list[str] | None) -> Any:
+    """`schemas` are the parts'. None stands for all the columns, and the folders' keys."""
+    schemas, fields = list({id(schema): schema for schema in schemas}.values()), []
+    for name in dict.fromkeys(name for schema in schemas for name in schema.names) if columns is None else columns:
+        places = [schema.get_all_field_indices(name) for schema in schemas]
+        if max(map(len, places)) > 1:
+            raise ValueError(f"it has two columns named {name!r}; rename one")
+        field = _joined_field([schema.field(name) for schema, found in zip(schemas, places, strict=True) if found])
+        fields.append(field if all(places) else field.with_nullable(True))
     own = {field.name for field in fields}
     fields += [pa.field(key, _key_type(parts, key)) for key in parts[0].keys if key not in own and columns is None]
-    return joined_notes(pa.schema(fields), schemas)
+    return joined_metadata(pa.schema(fields), schemas)
 
 
 def _joined_field(fields: list[Any]) -> Any:
@@ -102,7 +57,7 @@ def _key_type(parts: list[Part], key: str) -> Any:
     return pa.int32() if all(isinstance(value, int) and abs(value) < 1 << 31 for value in values) else pa.int64()
 
 
-def _conformed(batch: Any, schema: Any, part: Part) -> Any:
+def conformed(batch: Any, schema: Any, part: Part) -> Any:
     columns, own = [], dict(zip(batch.schema.names, batch.columns, strict=True))
     for field in schema:
         try:

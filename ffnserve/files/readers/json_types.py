@@ -10,19 +10,30 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...client.arrow_vectors import column_of, lists_of, plain_type
-from ..cells import NUMBERS, NumberText
-from ..chunks import Record
+from ...client.arrow_vectors import lists_of
+from ..cells import NumberText
+from ..chunks import JSON_MEMBERS, JSON_VALUE
+from ..places import Record
+
+
+class ValueText(str):
+    """A value that stays JSON."""
+
+
+class MembersText(str):
+    """Some of an object's keys and values, which stay JSON."""
+
 
 _WORDS = {
-    **dict.fromkeys(NUMBERS, "numbers"),
+    **dict.fromkeys((NumberText, int, float), "numbers"),
     bool: "true or false",
     str: "text",
     list: "lists",
     dict: "objects",
-    np.ndarray: "vectors",
-    np.float32: "results",
+    ValueText: "vectors",
+    MembersText: "members",
 }
+_SCALARS = {"text": pa.string(), "true or false": pa.bool_(), "vectors": JSON_VALUE, "members": JSON_MEMBERS}
 # Every row takes room for every key, so there must be a limit. Deeper nesting than this, Parquet's readers refuse.
 _MOST_COLUMNS, _MOST_KEYS, _DEEPEST = 20_000, 1000, 24
 _DOUBLE_DIGITS, _DECIMAL_DIGITS = 17, 38
@@ -61,12 +72,6 @@ class Column:
             for number in set(values) if len(kinds) == 1 else values:
                 self._observe_number(number)
 
-    def batch(self, records: list[Record]) -> Any:
-        columns = {
-            name: column.array([record.get(name) for record in records]) for name, column in self._fields.items()
-        }
-        return pa.record_batch(columns)
-
     def array(self, values: list[Any]) -> Any:
         nulls = pa.array([value is None for value in values], pa.bool_())
         if self._holds == "objects" and self._fields:
@@ -80,10 +85,6 @@ class Column:
         if self._items:
             items = self._items.array([item for value in values for item in value or ()])
             return lists_of(items, np.array([len(value or ()) for value in values], int), pa.list_(items.type), nulls)
-        if self._holds == "vectors":
-            if len({value.ndim for value in values}) > 1:
-                raise self._refusal("has both vectors and sequences")
-            return column_of(values, plain_type(values[0]) if values else pa.list_(pa.float32()))
         try:
             return self._scalars(values)
         except (ValueError, OverflowError, pa.ArrowException) as error:
@@ -91,8 +92,7 @@ class Column:
 
     def _scalars(self, values: list[Any]) -> Any:
         if self._holds != "numbers":
-            kinds = {None: pa.null(), "text": pa.string(), "true or false": pa.bool_(), "results": pa.float32()}
-            return pa.array(values, kinds[self._holds])
+            return pa.array(values, _SCALARS[self._holds] if self._holds else pa.null())
         if not self._has_fractions and -(1 << 63) <= self._lowest <= self._highest < 1 << 63:
             return pa.array(values, pa.int64())
         if not self._has_fractions and 0 <= self._lowest <= self._highest < 1 << 64:

@@ -1,15 +1,17 @@
 """Which files make up an input, in what order, and what their folders' names say of their rows."""
 
+import json
 import os
 import re
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
+
+import pyarrow as pa
 
 from ..suffixes import KNOWN, Format, format_of
 
@@ -20,17 +22,34 @@ _LOGS = {
     ".hoodie/hoodie.properties": ("Hudi", "Spark"),
 }
 _STREAM_LOG = "_spark_metadata"
-_NO_ROWS = re.compile(r"(README|LICEN[CS]E).*|.*\.(md|crc)|dataset_infos?\.json|state\.json|cache-\w+\.arrow")
+# Only files and folders that are known to have no rows of their own are left out.
+_NO_ROWS = re.compile(
+    r"(README|LICEN[CS]E|NOTICE)(\.txt|\.rst)?|.*\.(md|crc|py|ya?ml|png|jpe?g|pdf|lock)|dataset_infos?\.json"
+    r"|_SUCCESS|_(common_)?metadata|_(committed|started)_\w+|_temporary|_spark_metadata|.*_\$folder\$"
+    r"|\.git(attributes|ignore|keep)?|\.cache|\.ipynb_checkpoints|\.DS_Store|\._.*|__MACOSX|Thumbs\.db|desktop\.ini"
+)
 _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
-_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # It would be written the same way again, which 007 would not.
 
 Keys = dict[str, str | int | None]
 
 
 class Part(NamedTuple):
     path: Path
+    format: Format
     label: str  # Messages call it this. It is empty if the input is one file.
     keys: Keys  # These come from folders named KEY=VALUE. Every part has all of them.
+    stamp: tuple[int, ...]  # Any change to the file changes this. Its size and its time come first.
+
+    def row_name(self, name: str) -> str:
+        return f"{name} of {self.label}" if self.label else name
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise ValueError(error if self.label in str(error) else f"{self.label}: {error}") from None
 
 
 @contextmanager
@@ -45,31 +64,33 @@ def rereadable(source: Path) -> Iterator[Path]:
         yield Path(folder, source.name)
 
 
-def list_parts(source: Path) -> tuple[Format, list[Part]]:
+def list_parts(source: Path) -> list[Part]:
+    """There is at least one, and all have one format."""
     if not source.is_dir():
         if (found := format_of(source)) is None:
             raise ValueError(f"cannot tell its format; its name must end in {KNOWN}")
-        return found, [Part(source, "", {})]
-    _refuse_if_logged(source.resolve())
-    found, names = _one_format(sorted(_data_files(source), key=_natural_order))
-    _refuse_uncommitted(source, names)
-    return found, [Part(source / name, str(name), keys) for name, keys in zip(names, _keys(names), strict=True)]
+        return [Part(source, found, "", {}, _stamp(source))]
+    table = source.resolve()
+    while "=" in table.name:  # One partition of a table with a log has dead rows too.
+        table = table.parent
+    _refuse_if_logged(table.parent if table.name == "data" else table)
+    names = sorted((path.relative_to(source) for path in _data_files(source)), key=_natural_order)
+    found = _one_format(names)
+    if (source / _STREAM_LOG).is_dir():  # It lists the committed files. Any other is from a task that was run again.
+        logs = (path.read_bytes() for path in (source / _STREAM_LOG).glob("[!.]*"))
+        committed = {name for log in logs for name in re.findall(rb'/([^/"]+)"', log)}
+        if strays := [name for name in names if os.fsencode(name.name) not in committed]:
+            raise ValueError(f"Spark's stream did not commit {strays[0]}, so its rows may be repeats; move it away")
+    named = zip(names, _keys(names), strict=True)
+    return [Part(source / name, found, str(name), keys, _stamp(source / name)) for name, keys in named]
 
 
-def is_plain_integer(text: str) -> bool:
-    """Whether the number would be written the same way again, which 007 would not."""
-    return _WHOLE_NUMBER.fullmatch(text) is not None
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def _refuse_if_logged(folder: Path) -> None:
-    above = folder
-    while "=" in above.name:  # One partition of such a table has dead rows too.
-        above = above.parent
-    for table in (above, above.parent) if above.name == "data" else (above,):
-        _refuse_table(table)
-
-
-def _refuse_table(folder: Path) -> None:
     for pattern, (kind, reader) in _LOGS.items():
         if any(folder.glob(pattern)):
             raise ValueError(
@@ -78,25 +99,26 @@ def _refuse_table(folder: Path) -> None:
             )
 
 
-def _refuse_uncommitted(folder: Path, names: list[Path]) -> None:
-    """A Spark stream lists the files that it has committed. Any other is from a task that was run again."""
-    if (folder / _STREAM_LOG).is_dir():
-        logs = (path.read_bytes() for path in (folder / _STREAM_LOG).glob("[!.]*"))
-        committed = {name for log in logs for name in re.findall(rb'/([^/"]+)"', log)}
-        if strays := [name for name in names if os.fsencode(name.name) not in committed]:
-            raise ValueError(f"Spark's stream did not commit {strays[0]}, so its rows may be repeats; move it away")
-
-
-def _data_files(root: Path) -> Iterator[Path]:
-    def fail(error: OSError) -> None:
-        raise error
-
-    for folder, folders, files in os.walk(root, onerror=fail, followlinks=True):
-        _refuse_table(Path(folder))
-        folders[:] = [name for name in folders if "=" in name or not name.startswith((".", "_"))]
-        for name in files:
-            if not name.startswith((".", "_")) and not _NO_ROWS.fullmatch(name):
-                yield Path(folder, name).relative_to(root)
+def _data_files(folder: Path) -> Iterator[Path]:
+    """What Hugging Face's datasets saves is read by its own lists, since older shards may be left beside them."""
+    _refuse_if_logged(folder)
+    try:
+        if (folder / "dataset_dict.json").exists():
+            splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+            if len(splits) != 1:
+                raise ValueError(
+                    f"it is a DatasetDict of {', '.join(splits)}; name one split, as in {folder / splits[0]}"
+                )
+            paths = [folder / Path(splits[0]).name]
+        elif (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
+            shards = json.loads((folder / "state.json").read_bytes())["_data_files"]
+            paths = [folder / Path(shard["filename"]).name for shard in shards]
+        else:
+            paths = [path for path in folder.iterdir() if not _NO_ROWS.fullmatch(path.name)]
+    except (LookupError, TypeError, json.JSONDecodeError):
+        raise ValueError(f"the list of splits or shards that datasets saved in {folder} is damaged") from None
+    for path in paths:
+        yield from _data_files(path) if path.is_dir() else [path]
 
 
 def _natural_order(name: Path) -> list[list[str | int]]:
@@ -105,21 +127,19 @@ def _natural_order(name: Path) -> list[list[str | int]]:
     return [[int(piece) if place % 2 else piece for place, piece in enumerate(part)] for part in pieces]
 
 
-def _one_format(names: list[Path]) -> tuple[Format, list[Path]]:
-    formats = {name: format_of(name) for name in names}
-    if Format.PARQUET in formats.values():  # Hive gives its parts no suffix.
-        formats |= {name: Format.PARQUET for name in names if not name.suffix}
-    tables = {name: found for name, found in formats.items() if found and found.is_table}
-    tables = {name: found for name, found in tables.items() if name.suffix.lower() != ".txt"} or tables
-    examples = {found: name for name, found in tables.items()}
-    if not examples:
-        raise ValueError("the folder has no file of Parquet, Arrow, JSON or delimited text")
+def _one_format(names: list[Path]) -> Format:
+    examples = {format_of(name) if name.suffix else Format.PARQUET: name for name in names}  # Hive gives no suffix.
+    hidden = [name for name in names if any(part[0] in "._" and "=" not in part for part in name.parts)]
+    if strays := [name for found, name in examples.items() if not (found and found.is_table)] + hidden:
+        raise ValueError(
+            f"{strays[0]} may hold rows, but is hidden or is not named as a table; rename it, or move it away"
+        )
     if len(examples) > 1:
         mixed = " and ".join(map(str, examples.values()))
         raise ValueError(f"the folder has files of several formats, such as {mixed}; name one, or keep them apart")
-    if others := [name for name in names if name not in tables]:
-        warnings.warn(f"{len(others)} of the folder's files are left out, such as {others[0]}", stacklevel=1)
-    return next(iter(examples)), list(tables)
+    if (found := next(iter(examples), None)) is None:
+        raise ValueError("the folder has no file of Parquet, Arrow, JSON or delimited text")
+    return found
 
 
 def _keys(names: list[Path]) -> list[Keys]:
@@ -129,7 +149,7 @@ def _keys(names: list[Path]) -> list[Keys]:
     parts: list[Keys] = [{} for _ in names]
     for key in dict.fromkeys(key for found in texts for key in found):
         values = [found.get(key, _NULL_KEY) for found in texts]
-        is_number = all(value == _NULL_KEY or is_plain_integer(value) for value in values)
+        is_number = all(value == _NULL_KEY or PLAIN_INTEGER.fullmatch(value) for value in values)
         for keys, value in zip(parts, values, strict=True):
             keys[key] = None if value == _NULL_KEY else int(value) if is_number else value
     return parts

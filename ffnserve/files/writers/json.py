@@ -1,118 +1,124 @@
-"""Arrow's values as JSON can hold them. What JSON has no type for becomes text that loses nothing."""
+"""JSON Lines or, if the input was one JSON document and so is the output, that document's own layout.
+
+What JSON has no type for becomes text that loses nothing.
+"""
 
 import base64
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 from decimal import Decimal
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from ...client.arrow_vectors import cells_of, holds_vectors, is_list, lengths_of
-from ..chunks import Record
+from ...client.arrow_vectors import Cells, cells_of, holds_vectors, is_list, lengths_of, storage
+from ..chunks import JSON_MEMBERS, JSON_VALUE, Chunk, Source
+from ..places import Place
+from ..results import with_results
+from ..suffixes import through_codec
 
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 
 
-def to_records(batch: Any) -> list[Record]:
-    columns = []
-    for field, column in zip(batch.schema, batch.columns, strict=True):
+class JsonWriter:
+    def __init__(self, file: BinaryIO, out: Path, source: Source, place: Place) -> None:
+        self._file, self._place, self._frame = through_codec(file, out, "wb"), place, source.frame
+        self._separator = ""
+        self._put(self._frame[0] if self._frame else "")
+
+    def write(self, chunk: Chunk, results: Cells) -> int:
+        rows = _objects(with_results(chunk, self._place, results).to_struct_array(), is_table=True)
+        for row in rows:
+            self._put(f"{self._separator}\n{row}" if self._frame else f"{row}\n")
+            self._separator = ","
+        return len(rows)
+
+    def close(self) -> None:
+        self._put(f"\n{self._frame[1]}\n" if self._frame else "")
+        self._file.close()
+
+    def _put(self, text: str) -> None:
+        self._file.write(text.encode(errors="backslashreplace"))  # This turns half a surrogate pair into its escape.
+
+
+def _objects(structs: Any, is_table: bool = False) -> list[str]:
+    if len({field.name for field in structs.type}) < structs.type.num_fields:
+        raise ValueError("two of its fields have one name")
+    members = []
+    for field, column in zip(structs.type, structs.flatten(), strict=True):
+        key = "" if field.type == JSON_MEMBERS else f"{_encode(field.name)}:"
         try:
-            columns.append(_of_field(field, column))
+            members.append([key + text for text in _texts(field, column)])
         except (ValueError, pa.ArrowException) as error:
-            raise ValueError(f"column {field.name!r} cannot be kept in JSON: {error}; write .parquet") from None
-    names = batch.schema.names
-    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+            problem = f"column {field.name!r} cannot be kept in JSON: {error}; write .parquet"
+            raise ValueError(problem if is_table else error) from None
+    return [f"{{{','.join(filter(None, (each[row] for each in members)))}}}" for row in range(len(structs))]
 
 
-def _of_field(field: Any, array: Any) -> list[Any]:
-    extension = (
-        getattr(field.type, "extension_name", None) or (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
-    )
-    if extension == "pandas.period":
+def _texts(field: Any, array: Any) -> list[str]:
+    """Each value as JSON."""
+    kind, named = array.type, (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
+    if kind in (JSON_VALUE, JSON_MEMBERS):
+        return list(array.storage.to_pylist())
+    if (extension := getattr(kind, "extension_name", named)) == "pandas.period":
         raise ValueError("it holds periods, which are stored as bare counts")
-    if extension == "arrow.uuid":
-        return _each(str, array.to_pylist())
-    return array.to_pylist() if extension == "arrow.bool8" else _values(array)
+    if extension in ("arrow.uuid", "arrow.bool8"):
+        return _each(str if extension == "arrow.uuid" else bool, array.to_pylist())
+    if isinstance(kind, pa.FixedShapeTensorType) and holds_vectors(kind):
+        return _each(np.ndarray.tolist, cells_of(array))
+    kind = (array := storage(array.dictionary_decode() if pa.types.is_dictionary(kind) else array)).type
+    texts: Iterable[str]
+    if pa.types.is_struct(kind):
+        texts = _objects(array)
+    elif pa.types.is_map(kind):
+        pairs = array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
+        both = zip(*map(_texts, (kind.key_field, kind.item_field), pairs.flatten().flatten()), strict=True)
+        texts = map(_map_text, _grouped(list(both), pairs))
+    elif is_list(kind) and not pa.types.is_floating(kind.value_type):
+        texts = (f"[{','.join(items)}]" for items in _grouped(_texts(kind.value_field, array.flatten()), array))
+    elif is_list(kind):
+        texts = map(_encode, _grouped(array.flatten().cast(pa.float64()).to_pylist(), array))
+    else:
+        texts = _scalars(array)
+    return [text if valid else "null" for text, valid in zip(texts, array.is_valid().to_pylist(), strict=True)]
 
 
-def _values(array: Any) -> list[Any]:
-    kind, types = array.type, pa.types
-    if holds_vectors(kind) and _is_plain(array):
-        cells = cells_of(array)
-        if isinstance(cells, np.ndarray) or isinstance(kind, pa.FixedShapeTensorType):
-            return list(cells)
-    if isinstance(kind, pa.BaseExtensionType):
-        return _values(array.storage)
-    if types.is_dictionary(kind):
-        return _values(array.dictionary_decode())
-    if types.is_map(kind):
-        entries = pa.struct([kind.key_field, kind.item_field])
-        return _each(_as_object, _values(array.cast(pa.list_(entries))))
-    if is_list(kind):
-        items, lengths = _of_field(kind.value_field, array.flatten()), lengths_of(array)
-        return _where_valid(
-            array, [items[end - size : end] for end, size in zip(np.cumsum(lengths), lengths, strict=True)]
-        )
-    if types.is_struct(kind):
-        children = dict(zip([field.name for field in kind], map(_of_field, kind, array.flatten()), strict=True))
-        if len(children) < kind.num_fields:
-            raise ValueError("two of its fields have one name")
-        return _where_valid(
-            array, [{name: values[row] for name, values in children.items()} for row in range(len(array))]
-        )
-    return _scalars(array)
-
-
-def _scalars(array: Any) -> list[Any]:
+def _scalars(array: Any) -> list[str]:
     kind, types = array.type, pa.types
     if types.is_timestamp(kind) or types.is_date(kind):
         times = array.to_numpy(zero_copy_only=False)
         times = times.astype("datetime64[D]") if types.is_date(kind) else times
-        return _where_valid(
-            array, np.datetime_as_string(times, timezone="UTC" if getattr(kind, "tz", None) else "naive").tolist()
-        )
+        return _each(str, np.datetime_as_string(times, timezone="UTC" if getattr(kind, "tz", None) else "naive"))
     if types.is_time(kind):
-        return list(array.cast(pa.string()).to_pylist())
+        return _each(str, array.cast(pa.string()).to_pylist())
     if types.is_duration(kind):
-        return _each(lambda count: _duration(count, kind.unit), array.cast(pa.int64()).to_pylist())
+        seconds = (Decimal(count or 0).scaleb(-_DIGITS[kind.unit]) for count in array.cast(pa.int64()).to_pylist())
+        return _each(lambda span: f"{'-' if span < 0 else ''}PT{abs(span):f}S", seconds)
     if types.is_decimal(kind):
         return _each("{:f}".format, array.to_pylist())
     if "binary" in str(kind):
         return _each(lambda data: base64.b64encode(data).decode(), array.to_pylist())
     if types.is_floating(kind):
-        if not _is_plain(array.drop_null()):
-            raise ValueError("it has a NaN or an infinity")
-        return list(array.cast(pa.float64()).to_pylist())
+        return _each(float, array.cast(pa.float64()).to_pylist())
     if types.is_integer(kind) or types.is_boolean(kind) or types.is_null(kind) or "string" in str(kind):
-        return list(array.to_pylist())
+        return list(map(_encode, array.to_pylist()))
     raise ValueError(f"it holds {kind}")
 
 
-def _is_plain(array: Any) -> bool:
-    """Whether it has only finite numbers, with no null at any depth. A null tensor is no number, and is allowed."""
-    if isinstance(array, pa.ExtensionArray):
-        return _is_plain(array.storage.flatten())
-    if array.null_count:
-        return False
-    return _is_plain(array.flatten()) if is_list(array.type) else bool(np.isfinite(array.to_numpy()).all())
+def _grouped(items: list[Any], lists: Any) -> list[list[Any]]:
+    lengths = lengths_of(lists)
+    return [items[end - size : end] for end, size in zip(np.cumsum(lengths), lengths, strict=True)]
 
 
-def _duration(count: int, unit: str) -> str:
-    return f"{'-' * (count < 0)}PT{Decimal(abs(count)).scaleb(-_DIGITS[unit]):f}S"
-
-
-def _as_object(entries: list[Record]) -> Any:
+def _map_text(pairs: list[tuple[str, str]]) -> str:
     """A map whose keys are not all different texts stays a list of pairs."""
-    pairs = [list(entry.values()) for entry in entries]
-    is_object = all(isinstance(key, str) for key, _ in pairs) and len(dict(pairs)) == len(pairs)
-    return dict(pairs) if is_object else pairs
+    if all(key.startswith('"') for key, _ in pairs) and len(dict(pairs)) == len(pairs):
+        return f"{{{','.join(f'{key}:{item}' for key, item in pairs)}}}"
+    return f"[{','.join(f'[{key},{item}]' for key, item in pairs)}]"
 
 
-def _each(change: Callable[[Any], Any], values: list[Any]) -> list[Any]:
-    return [None if value is None else change(value) for value in values]
-
-
-def _where_valid(array: Any, values: list[Any]) -> list[Any]:
-    return [value if valid else None for value, valid in zip(values, pc.is_valid(array).to_pylist(), strict=True)]
+def _each(change: Callable[[Any], Any], values: Iterable[Any]) -> list[str]:
+    return ["null" if value is None else _encode(change(value)) for value in values]

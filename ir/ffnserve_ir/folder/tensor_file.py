@@ -19,12 +19,23 @@ def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def view_tensors(content: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+    """Tensors of other types are left out."""
     try:
-        start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-        return {
-            name: np.ndarray(entry["shape"], TYPES[entry["dtype"]], content, start + entry["data_offsets"][0])
-            for name, entry in json.loads(content[8 : min(start, _MAX_HEADER_BYTES)].tobytes()).items()
-            if name != "__metadata__" and entry["dtype"] in TYPES
-        }
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise ValueError("it is not a safetensors file, or is cut off") from None
+        start = end = 8 + int.from_bytes(content[:8].tobytes(), "little")
+        entries, tensors = json.loads(content[8 : min(start, _MAX_HEADER_BYTES)].tobytes()), {}
+        entries.pop("__metadata__", None)
+        # As the format requires, the tensors must follow each other with no gap, and end where the file does.
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            first, last = (start + offset for offset in entry["data_offsets"])
+            if first != end or last < first or min(entry["shape"], default=0) < 0:
+                raise ValueError
+            if entry["dtype"] in TYPES:
+                tensors[name] = content[first:last].view(TYPES[entry["dtype"]], np.ndarray).reshape(entry["shape"])
+            end = last
+        if end != len(content):
+            raise ValueError
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise ValueError(
+            "it is not a safetensors file, or is cut off, or its header does not fit its tensors"
+        ) from None
+    return tensors
