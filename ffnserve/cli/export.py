@@ -16,7 +16,7 @@ def run(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("--layers", metavar="L", help="only these layers, such as 0,3-5 or encoder.0-5")
     parser.add_argument("--precision", choices=FORMATS, default="fp32")
     parser.add_argument("--subfolder", metavar="F", help="where the checkpoint is within SOURCE")
-    parser.add_argument("--adapter", metavar="LORA", help="a LoRA adapter's folder or Hugging Face id, to merge")
+    parser.add_argument("--adapter", metavar="LORA", help="a LoRA adapter's folder or Hugging Face id")
     scale = "an SAELens coder's norm_scaling_factor, if it is not folded in"
     parser.add_argument("--input-scale", type=float, metavar="F", help=scale)
     output = "the name or index of a file's output, or logits or pre_logits for timm's gMLP"

@@ -55,8 +55,15 @@ def test_the_offload_example_prints_what_is_shown(exported, tmp_path, capsys):
         assert 'ffnserve_tokens_total{model="SmolLM2-135M-Instruct"}' in server.get("/metrics").body.decode()
 
 
-def test_links_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+def test_links_lead_to_a_file_and_a_heading():
+    def leads(page, link):
+        name, _, anchor = link.partition("#")
+        if not (target := page.parent / name if name else page).exists() or not anchor:
+            return target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+    pages = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^) ]+)\)", page.read_text())]
     assert len(links) > 10
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    assert [(page.name, link) for page, link in links if not leads(page, link)] == []
