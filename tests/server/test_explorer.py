@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")
 MARKUP = "<img src=x onerror=alert(1)>'$(false)"
 FACTS_SAMPLE_OUTPUT = list("11011010")
 WIDTH = 768
+LONG_TEXT = "3 1 0 0\n" * 1001  # It has too many lines for the box.
 PHONE = {"width": 360, "height": 700}
 # Neighbours 500 and 501 share a cell of the picture at any size.
 WRITTEN = {100: -20.0, 373: -13.4, 500: 9.0, 501: -8.0, 767: 7.0}
@@ -131,8 +132,23 @@ def run_text(page, text):
     page.get_by_role("button", name="Run").press("Enter")
 
 
+def paste(page, text):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.evaluate("text => navigator.clipboard.writeText(text)", text)
+    page.press("#vectors", "Control+V")
+
+
 def open_array(page, array):
     page.set_input_files("#file", {"name": "x.npy", "mimeType": "", "buffer": npy(array)})
+
+
+def hold(page, address, act):
+    """Leaves calls to `address` with no reply, and gives the first that `act` causes."""
+    held = []
+    page.route(address, lambda route: held.append(route))
+    act()
+    until(lambda: page.wait_for_timeout(5) or held, 10)
+    return held[0]
 
 
 def choose_wide(page):
@@ -285,10 +301,7 @@ def test_the_last_of_many_tokens_can_be_reached_and_the_page_stays_small(page, f
     x = np.zeros((tokens, 4), "i1")
     x[-1] = 5, 3, 0, 0
     if form == "paste":
-        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-        page.evaluate("text => navigator.clipboard.writeText(text)", json.dumps(x.tolist()).replace("], ", "],\n"))
-        page.locator("#vectors").select_text()
-        page.keyboard.press("Control+V")
+        paste(page, json.dumps(x.tolist()).replace("], ", "],\n"))
     else:
         open_array(page, x)
     expect(page.locator("#form")).to_contain_text(f"{tokens:,} tokens")
@@ -347,6 +360,90 @@ def test_a_reload_keeps_the_vectors_and_choices_or_says_that_it_could_not(page):
     expect_error(page, "too many to keep")
 
 
+def test_run_repeats_a_refusal_and_does_not_show_the_vectors_before_it(page):
+    refusals = {
+        '"x"': lambda: paste(page, LONG_TEXT + "x"),
+        "shape (0)": lambda: open_array(page, np.zeros(0)),
+    }
+    for phrase, give in refusals.items():
+        paste(page, LONG_TEXT)
+        expect(page.locator("#input-label")).to_be_visible()
+        expect(page.locator("#origin")).to_contain_text("1,001 tokens")
+        give()
+        expect_error(page, phrase)
+        page.get_by_role("button", name="Run").press("Enter")
+        settle(page)
+        expect(page.locator("#results")).to_be_hidden()
+        expect_error(page, phrase)
+
+
+def test_typing_hides_the_results_and_the_call_even_if_their_reply_comes_later(page):
+    page.press("#vectors", "1")
+    expect(page.locator("#results")).to_be_hidden()
+    held = hold(page, "**/transform*", lambda: run_text(page, "3 1 0 0"))
+    page.fill("#vectors", "5 3 0 0")
+    held.continue_()
+    expect(page.get_by_text("Press Run")).to_be_visible()
+    expect(page.locator("#results")).to_be_hidden()
+
+
+def test_a_slow_reply_hides_the_call_without_the_edit_and_the_results_of_other_tokens(page):
+    run_text(page, "3 1 0 0\n" * 33)
+    expect(page.locator("#neuron-31-0")).to_be_attached()
+    page.press("#neuron-0-0", "Enter")
+    hold(page, "**/transform*edit*", lambda: page.press("#silence", "Enter"))
+    expect(page.locator("#copy")).to_be_hidden()
+    page.press("#later", "Enter")
+    expect(page.locator("#output table")).to_be_hidden()
+
+
+def test_a_keystroke_does_not_discard_a_file_but_a_paste_replaces_it(page):
+    open_array(page, np.ones((1001, 4), "i1"))
+    expect(page.locator("#origin")).to_contain_text("1,001 tokens")
+    page.press("#vectors", "1")
+    expect(page.locator("#origin")).to_contain_text("1,001 tokens")
+    expect(page.locator("#notice")).to_contain_text("Typing cannot edit")
+    paste(page, "3 1 0 0")
+    expect(page.locator("#vectors")).to_have_value("3 1 0 0")
+
+
+def test_a_paste_replaces_a_sample_and_is_never_joined_unseen(page):
+    paste(page, LONG_TEXT)
+    expect(page.locator("#origin")).to_contain_text("Your pasted vectors: 1,001 tokens")
+    page.press("#sample", "Enter")
+    expect_output(page, FACTS_SAMPLE_OUTPUT)
+    paste(page, "5 3 0 0\n")
+    expect(page.locator("#vectors")).to_have_value("5 3 0 0\n")
+    paste(page, LONG_TEXT)
+    expect(page.locator("#origin")).to_contain_text("joined to those that were in the box: 1,002 tokens")
+
+
+def test_a_reload_and_back_keep_the_edits_and_the_tokens_on_show(page, site):
+    run_text(page, "0 0 0 0\n" * 32 + "3 1 0 0")
+    set_number(page, "First token", 32)
+    page.press("#neuron-32-0", "Enter")
+    page.press("#silence", "Enter")
+    expect_output(page, list("3100"))
+    page.reload()
+    expect_output(page, list("3100"))
+    page.goto(f"{site.url}/health/live")
+    page.go_back()
+    expect_output(page, list("3100"))
+    expect(page.locator("#silence")).to_have_text("Restore it")
+
+
+def test_a_hung_server_is_reported_and_run_tries_again(page):
+    page.clock.install()
+    for address in ("**/v1/models", "**/transform*"):
+        hold(page, address, lambda: run_text(page, "3 1 0 0"))
+        page.clock.fast_forward(60_000)
+        expect_error(page, "did not answer within 60 seconds")
+        expect(page.get_by_text("Running…")).to_be_hidden()
+        page.unroute_all()
+    page.get_by_role("button", name="Run").press("Enter")
+    expect_output(page, list("3103"))
+
+
 def test_the_part_is_explained_and_outlasts_a_change_of_layer(page):
     choose_wide(page)
     page.select_option("#part", "mlp")
@@ -361,12 +458,8 @@ def test_the_part_is_explained_and_outlasts_a_change_of_layer(page):
 
 def hold_layer_one(page):
     """Chooses a layer whose `transform` gets no reply, and gives that call."""
-    held = []
     choose_wide(page)
-    page.route("**/layers/1/transform*", lambda route: held.append(route))
-    page.select_option("#layer", "1")
-    until(lambda: page.wait_for_timeout(5) or held, 10)
-    return held[0]
+    return hold(page, "**/layers/1/transform*", lambda: page.select_option("#layer", "1"))
 
 
 def test_a_slow_reply_shows_a_busy_sign_and_not_the_old_layers_results(page):
@@ -444,12 +537,16 @@ def watched(tab, models, tmp_path, monkeypatch):
         yield server.service.repository
 
 
-def test_a_replaced_model_is_announced_and_runs_without_the_old_edits(tab, watched, repository, tmp_path):
+@pytest.mark.parametrize("step", ["run", "reload"])
+def test_a_replaced_model_is_announced_and_runs_without_the_old_edits(tab, watched, repository, tmp_path, step):
     before = watched.models["facts"]
     (tmp_path / ".next").symlink_to(repository / "block")
     (tmp_path / ".next").replace(tmp_path / "facts")
     until(lambda: watched.models["facts"] is not before)
-    tab.get_by_role("button", name="Run").click()
+    if step == "run":
+        tab.get_by_role("button", name="Run").click()
+    else:
+        tab.reload()
     expect(tab.get_by_text("was replaced on the server")).to_be_visible()
     expect(tab.locator("#output tr").nth(1).locator("td")).to_have_count(8)
     assert "edit" not in tab.input_value("#call")
@@ -525,6 +622,22 @@ def test_behind_a_prefix_and_a_key_the_calls_shown_run_and_nothing_comes_from_el
         assert "sesame" not in code
         printed = subprocess.check_output([runner, "-c", code], env={"FFNSERVE_API_KEY": "sesame"}, text=True)
         assert "[[1.0,1.0,0.0,0.0],[1.0,0.0,1.0,0.0]]" in printed.replace(" ", "")
+    assert not refused
+
+
+def test_behind_a_prefix_and_a_key_the_example_in_the_api_reference_runs(tab, guarded):
+    refused = strip_prefix(tab, guarded)
     tab.goto(f"{guarded.url}/ffn/docs")
-    expect(tab.get_by_text("Run one layer")).to_be_visible()
+    tab.press("button.authorize", "Enter")
+    assert "facts" not in tab.content()
+    tab.fill(".modal-ux input", "sesame")
+    tab.keyboard.press("Enter")
+    expect(tab.locator("button.authorize.locked")).to_be_visible()
+    tab.locator(".opblock-summary-control", has_text="Run one layer").press("Enter")
+    tab.press(".try-out__btn", "Enter")
+    expect(tab.locator("[data-param-name=model] input")).to_have_value("facts")
+    with tab.expect_response("**/transform*") as reply:
+        tab.press(".execute", "Enter")
+    assert reply.value.json()["embeddings"] == [[1, 1, 0, 1]]
+    assert "sesame" not in tab.evaluate("JSON.stringify([sessionStorage, localStorage, document.cookie])")
     assert not refused

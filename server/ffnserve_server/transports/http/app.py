@@ -30,7 +30,7 @@ from .openapi import (
     TENSOR,
     V2,
     V2_REPLY,
-    document,
+    add_openapi_route,
     openai_example,
     operation,
     v1_example,
@@ -143,8 +143,7 @@ def create_gateway(service: Service, is_tcp: bool = True, embed: Embed | None = 
         title="ffnserve",
         summary="Feed-forward and gMLP blocks of real models, computed as PyTorch computes them",
         version=version("ffnserve"),
-        docs_url=None,
-        redoc_url=None,
+        openapi_url=None,
         redirect_slashes=False,
         responses=errors,
         exception_handlers=dict.fromkeys((RequestError, HTTPException, RequestValidationError), _refuse),
@@ -154,5 +153,5 @@ def create_gateway(service: Service, is_tcp: bool = True, embed: Embed | None = 
         app.include_router(router)
     openai = InferenceRoute(OPENAI_PATH, partial(EmbeddingsCall, embed), OPENAI_OPERATION, openai_example)
     routes = [*INFERENCE_ROUTES, openai]
-    app.openapi = lambda: document(app, routes if embed else INFERENCE_ROUTES, service)  # type: ignore[method-assign]
+    add_openapi_route(app, routes if embed else INFERENCE_ROUTES, service)
     return Gateway(service, routes, as_responder(app, service.settings.root_path), PUBLIC, is_tcp)

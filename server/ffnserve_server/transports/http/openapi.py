@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
+from fastapi.responses import JSONResponse
 from starlette.routing import compile_path
 
 from ffnserve_ir.gradients import is_differentiable
@@ -111,7 +112,17 @@ def operation(summary: str, options: type[CommonOptions] | None, body: Schema, r
     }
 
 
-def document(app: FastAPI, routes: Sequence[InferenceRoute], service: Service) -> Schema:
+def add_openapi_route(app: FastAPI, routes: Sequence[InferenceRoute], service: Service) -> None:
+    """Serves /openapi.json. It needs no key, but its examples name a model, so they go only to a caller with the key."""
+
+    async def send_document(request: Request) -> Response:
+        has_access = service.accepts(request.headers.get("authorization", "").encode("latin-1"))
+        return JSONResponse(_document(app, routes, service, has_access), headers={"Cache-Control": "no-store"})
+
+    app.add_route("/openapi.json", send_document, include_in_schema=False)
+
+
+def _document(app: FastAPI, routes: Sequence[InferenceRoute], service: Service, has_access: bool) -> Schema:
     spec = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
     paths: Schema = {}
     for route in routes:
@@ -122,7 +133,7 @@ def document(app: FastAPI, routes: Sequence[InferenceRoute], service: Service) -
     spec["paths"] = paths | spec["paths"]
     examples = {route.path: route.example for route in routes}
     for path, methods in spec["paths"].items():
-        values, body = _example(service, path)
+        values, body = _example(service, path) if has_access else ({}, [])
         for entry in methods.values():
             entry["parameters"] = [
                 parameter | {"example": values[parameter["name"]]} if parameter["name"] in values else parameter
@@ -137,12 +148,16 @@ def document(app: FastAPI, routes: Sequence[InferenceRoute], service: Service) -
     if service.settings.api_key:
         spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         spec["security"] = [{"key": []}]
+    if not has_access:
+        spec["info"]["description"] = "Press Authorize and give the API key, to get examples that run on this server."
+    if service.settings.root_path:
+        spec["servers"] = [{"url": service.settings.root_path}]
     return spec
 
 
 def _example(service: Service, path: str) -> tuple[Schema, list[list[int]]]:
     """Path parameters and rows for the loaded model that makes the shortest example."""
-    if service.state != "ready" or service.settings.api_key:  # This page needs no key, so it must name no model.
+    if service.state != "ready":
         return {}, []
     choices = [
         (model.manifest.min_length * layer.spec.d_in, name, layer.spec, model.manifest.min_length)

@@ -5,19 +5,20 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 
 from fastapi import APIRouter, Response
-from fastapi.openapi.docs import get_swagger_ui_html
 
 from .dependencies import Current
 
 router = APIRouter(include_in_schema=False)
 _EXPLORER, _SWAGGER = files(__package__) / "explorer", files("fastapi_swagger") / "resources"
 _INDEX = (_EXPLORER / "index.html").read_text(encoding="utf-8")
+_DOCS = (_EXPLORER / "docs.html").read_text(encoding="utf-8")
 _MODULES = [file for file in (_EXPLORER / "modules").iterdir() if file.name.endswith(".js")]
 _FILES = {
     "/explorer.css": (_EXPLORER / "explorer.css", "text/css"),
     "/explorer.js": (_EXPLORER / "explorer.js", "text/javascript"),
     "/add-slash.js": (_EXPLORER / "add-slash.js", "text/javascript"),
     **{f"/modules/{file.name}": (file, "text/javascript") for file in _MODULES},
+    "/docs.js": (_EXPLORER / "docs.js", "text/javascript"),
     "/docs/swagger.js": (_SWAGGER / "swagger-ui-bundle.js", "text/javascript"),
     "/docs/swagger.css": (_SWAGGER / "swagger-ui.css", "text/css"),
     "/docs/favicon.png": (_SWAGGER / "favicon-32x32.png", "image/png"),
@@ -36,14 +37,7 @@ async def explorer(service: Current) -> Response:
 
 @router.api_route("/docs", methods=["GET", "HEAD"])
 async def docs(service: Current) -> Response:
-    root = service.settings.root_path
-    return get_swagger_ui_html(
-        title="ffnserve",
-        openapi_url=f"{root}/openapi.json",
-        swagger_js_url=f"{root}/docs/swagger.js",
-        swagger_css_url=f"{root}/docs/swagger.css",
-        swagger_favicon_url=f"{root}/docs/favicon.png",
-    )
+    return Response(_DOCS.replace("{root}", service.settings.root_path), media_type="text/html")
 
 
 def _file_route(file: Traversable, media_type: str) -> Callable[[], Awaitable[Response]]:

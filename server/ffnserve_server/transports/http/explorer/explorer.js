@@ -1,11 +1,10 @@
 // The page's events. Each handler changes the state, and most then start a run, which draws the page.
-import { drawInput } from "./modules/controls.js";
 import { byId } from "./modules/dom.js";
 import { followArrow, moveTabStop, tabStop } from "./modules/firing.js";
-import { askForSample, fitsTheBox, useFile, useLongText, useTypedText } from "./modules/input.js";
+import { askForSample, fitsTheBox, hasSeveralValues, useFile, useLongPaste, useTypedText } from "./modules/input.js";
 import { chooseLayer, chooseModel } from "./modules/models.js";
 import { drawCode } from "./modules/results.js";
-import { run } from "./modules/run.js";
+import { draw, run } from "./modules/run.js";
 import { TOKENS_PER_PAGE, state } from "./modules/state.js";
 import { restore, save } from "./modules/storage.js";
 
@@ -38,14 +37,18 @@ function openFile(file) {
 function listenToInput() {
   on("vectors", "input", ({ target }) => {
     useTypedText(target.value);
-    drawInput();
+    draw();
+  });
+  // Pasted vectors replace a sample. The box is too small to show that they had been joined to it.
+  on("vectors", "paste", ({ target, clipboardData }) => {
+    if (state.input.origin === "sample" && hasSeveralValues(clipboardData.getData("text"))) target.select();
   });
   // A long paste is taken before it reaches the box, which would freeze the page.
   on("vectors", "beforeinput", (event) => {
     if (!event.data || fitsTheBox(event.data)) return;
     event.preventDefault();
     const { value, selectionStart, selectionEnd } = event.target;
-    run(() => useLongText(value.slice(0, selectionStart) + event.data + value.slice(selectionEnd)));
+    run(() => useLongPaste(event.data, value.slice(0, selectionStart), value.slice(selectionEnd)));
   });
   on("sample", "click", () => run(askForSample));
   on("open", "click", () => byId("file").click());

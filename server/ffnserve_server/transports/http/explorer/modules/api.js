@@ -7,6 +7,7 @@ export class KeyError extends Error {}
 // The same call may succeed in a moment, so the page repeats it.
 export class PassingError extends Error {}
 
+const TIMEOUT_SECONDS = 60;
 const UNREACHABLE = "The server cannot be reached.";
 const PROXY_FAILURES = [502, 503, 504];
 const PASSING_REFUSALS = new Map([
@@ -18,7 +19,8 @@ const PASSING_REFUSALS = new Map([
 ]);
 
 // A header holds bytes, and the server compares them with its key's UTF-8.
-const asHeader = (text) => Array.from(new TextEncoder().encode(text), (byte) => String.fromCharCode(byte)).join("");
+export const asHeader = (text) =>
+  Array.from(new TextEncoder().encode(text), (byte) => String.fromCharCode(byte)).join("");
 
 function parseJson(text) {
   try {
@@ -43,12 +45,19 @@ export async function ask(address, signal, embeddings = null) {
   const headers = { "Content-Type": "application/json" };
   if (state.key) headers.Authorization = `Bearer ${asHeader(state.key)}`;
   const body = embeddings && JSON.stringify({ embeddings });
+  const timeout = new AbortController();
+  const timer = setTimeout(() => timeout.abort(), TIMEOUT_SECONDS * 1000);
+  const request = { method: body ? "POST" : "GET", headers, body, signal: AbortSignal.any([signal, timeout.signal]) };
   let reply, text;
   try {
-    reply = await fetch(address, { method: body ? "POST" : "GET", headers, body, signal });
+    reply = await fetch(address, request);
     text = await reply.text();
   } catch {
-    throw new PassingError(UNREACHABLE);
+    if (!timeout.signal.aborted) throw new PassingError(UNREACHABLE);
+    // The call is not repeated unasked, since the server may still be working on it.
+    throw new Error(`The server did not answer within ${TIMEOUT_SECONDS} seconds. Press Run to try again.`);
+  } finally {
+    clearTimeout(timer);
   }
   signal.throwIfAborted();
   const answer = parseJson(text);

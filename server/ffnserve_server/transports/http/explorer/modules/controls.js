@@ -53,7 +53,7 @@ function describeInput({ label, text, sequences }) {
   return `${label}: ${tokens} of width ${sequences[0][0].length}${batch}.${unlisted}`;
 }
 
-export function drawInput() {
+function drawInput() {
   const box = byId("vectors");
   if (box.value !== state.input.text) box.value = state.input.text;
   say("origin", describeInput(state.input));
@@ -84,7 +84,7 @@ function showNumber(id, value, max) {
 function drawMessages() {
   say("error", state.error);
   say("notice", state.notice.trim());
-  byId("busy").textContent = state.running ? "Running…" : "";
+  byId("busy").textContent = state.running && !state.error ? "Running…" : "";
   const keyForm = byId("key-form");
   const wasHidden = keyForm.hidden;
   keyForm.hidden = !state.needsKey;

@@ -1,6 +1,6 @@
 // The ways in which vectors become the page's input. A sample never takes the place of the user's own unasked.
 import { fromNpy } from "./npy.js";
-import { setInput, state } from "./state.js";
+import { missingInput, setInput, state } from "./state.js";
 import { fromText, toText } from "./text.js";
 
 // A browser takes seconds to lay out a long text, so more than this is kept out of the box.
@@ -9,6 +9,9 @@ const BOX_LINES = 1000;
 const SAMPLE_TOKENS = 8;
 
 export const fitsTheBox = (text) => text.length <= BOX_CHARACTERS && text.split("\n").length <= BOX_LINES;
+
+// One keystroke never gives this, and a paste of vectors does.
+export const hasSeveralValues = (text) => /[^\s,;][\s,;]+[^\s,;]/.test(text);
 
 function textForTheBox(sequences) {
   // Each number takes a character or more, so this skips writing a text that cannot fit.
@@ -19,15 +22,33 @@ function textForTheBox(sequences) {
 
 // The text is read when it is next run, since it may be half typed.
 export function useTypedText(text) {
+  const isOutsideTheBox = state.input.sequences && !state.input.text;
+  if (isOutsideTheBox && !hasSeveralValues(text)) {
+    state.notice = "Typing cannot edit vectors that are not in the box. Paste others, open a file or take a sample.";
+    return;
+  }
+  state.notice = "";
   setInput({ origin: "text", label: "Your vectors", text, sequences: null });
 }
 
-export function useLongText(text) {
-  setInput({ origin: "text", label: "Your pasted vectors", text: "", sequences: fromText(text) });
+// `before` and `after` are the box's text around the selection. The user's own is kept, and the label says so.
+export function useLongPaste(pasted, before, after) {
+  const isJoined = state.input.origin !== "sample" && (before + after).trim() !== "";
+  const label = isJoined ? "Your pasted vectors, joined to those that were in the box" : "Your pasted vectors";
+  try {
+    setInput({ origin: "text", label, text: "", sequences: fromText(isJoined ? before + pasted + after : pasted) });
+  } catch (error) {
+    if (!isJoined) setInput(missingInput(error.message));
+    throw error;
+  }
 }
 
+// After a refusal, Run takes what the box shows, and never earlier vectors that could be mistaken for this file's.
 export async function useFile(file, signal) {
-  const sequences = await fromNpy(file);
+  const sequences = await fromNpy(file).catch((error) => {
+    if (!signal.aborted && !state.input.text) setInput(missingInput(error.message));
+    throw error;
+  });
   signal.throwIfAborted();
   setInput({ origin: "file", label: `Your file "${file.name}"`, text: textForTheBox(sequences), sequences });
 }
@@ -58,12 +79,12 @@ function fits(rows, model, layer) {
 
 // It leaves `state.input.sequences` ready for this layer, or throws the reason why they cannot be.
 export function prepareInput(model, layer) {
-  const { origin, text, sequences } = state.input;
+  const { origin, text, sequences, problem } = state.input;
   if (origin === "sample" && !(sequences && fits(sequences[0], model, layer))) {
     const sample = sampleFor(model, layer);
     setInput({ origin, label: sample.label, text: textForTheBox([sample.rows]), sequences: [sample.rows] });
   } else if (!sequences) {
-    if (origin === "lost") throw new Error("Your vectors were too many to keep over a reload. Give them again.");
+    if (origin === "missing") throw new Error(problem);
     state.input.sequences = fromText(text);
   }
   const width = state.input.sequences[0][0].length;

@@ -6,7 +6,6 @@ const FIRST_CHOICE = "facts";
 
 export async function readModels(signal) {
   const { models, failed } = await ask("v1/models", signal);
-  const before = currentModel();
   Object.assign(state, { models, failed, needsKey: false });
   if (!currentModel()) forgetNeurons();
   if (!models.length) throw new PassingError("The server has no model loaded.");
@@ -14,10 +13,11 @@ export async function readModels(signal) {
   state.modelName ??= (models.find(({ name }) => name === FIRST_CHOICE) ?? models[0]).name;
   const model = currentModel();
   if (!model) throw new Error(`Model "${state.modelName}" is no longer served. Choose another.`);
-  if (before && before.fingerprint !== model.fingerprint) {
+  if (state.fingerprint && state.fingerprint !== model.fingerprint) {
     forgetNeurons();
     state.notice = `Model "${model.name}" was replaced on the server. The page runs the new version, with no edits.`;
   }
+  state.fingerprint = model.fingerprint;
   if (!currentLayer()) {
     if (state.layerName !== null) state.notice += ` This model has no layer ${state.layerName}, so its first is shown.`;
     chooseLayer(model.layers[0].name);
@@ -25,7 +25,7 @@ export async function readModels(signal) {
 }
 
 export function chooseModel(name) {
-  state.modelName = name;
+  Object.assign(state, { modelName: name, fingerprint: null });
   chooseLayer((currentLayer() ?? currentModel().layers[0]).name);
 }
 

@@ -8,15 +8,22 @@ import { currentPart, state } from "./state.js";
 const CHANGES_LISTED = 8;
 const WEIGHTS_LISTED = 3;
 
-// While a run lasts, the result before it is dimmed. If it is of another model, layer or part, it is not shown at all.
+function isOfCurrentChoices({ model, layer, part, source, sequence, firstToken }) {
+  const isSameLayer = model.name === state.modelName && layer.name === state.layerName && part === currentPart();
+  return isSameLayer && source === state.input && sequence === state.sequence && firstToken === state.firstToken;
+}
+
+// While a run lasts, the result before it is dimmed. If it is of another layer or other tokens, it is not shown at all.
 export function markStaleResult() {
-  const { result, running, modelName, layerName } = state;
-  const isOfThisChoice =
-    result?.model.name === modelName && result.layer.name === layerName && result.part === currentPart();
+  const { result, running, silenced } = state;
+  const isStale = Boolean(result) && !isOfCurrentChoices(result);
+  const awaitsRun = isStale && !running;
   const results = byId("results");
-  results.hidden = !result;
+  results.hidden = !result || awaitsRun;
   results.ariaBusy = String(Boolean(running));
-  results.classList.toggle("superseded", !isOfThisChoice);
+  results.classList.toggle("superseded", isStale);
+  byId("code").classList.toggle("superseded", result?.silenced !== silenced);
+  say("not-run", awaitsRun ? "The vectors have changed. Press Run to see their results." : "");
 }
 
 function drawMiddle(result) {
@@ -67,7 +74,7 @@ export function drawCode() {
 export function drawResult() {
   const { result } = state;
   const layout = { headings: result.model.directions, firstRow: result.firstToken };
-  say("input-label", result.label);
+  say("input-label", result.source.label);
   fill("input", ...heatMap(result.input, layout));
   drawMiddle(result);
   if (result.isPooled) fill("output", note("One row for the whole sequence."), ...heatMap(result.output, {}));

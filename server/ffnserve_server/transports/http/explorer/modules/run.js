@@ -19,9 +19,9 @@ function planCall() {
   const onShow = (all) => all.slice(firstToken, firstToken + TOKENS_PER_PAGE);
   const mixesTokens = model.kind === "sequence";
   return {
-    model, layer, silenced, firstToken, mixesTokens,
+    model, layer, silenced, sequence, firstToken, mixesTokens,
     part: currentPart(),
-    label: state.input.label,
+    source: state.input,
     input: onShow(rows),
     sent: mixesTokens ? rows : onShow(rows),
     shownOf: mixesTokens ? onShow : (reply) => reply,
@@ -59,7 +59,7 @@ function fail(error) {
   if (error instanceof PassingError) state.error += " The page keeps trying.";
 }
 
-function draw() {
+export function draw() {
   drawControls();
   markStaleResult();
 }

@@ -10,6 +10,7 @@ export const state = {
   // These are the user's choices.
   key: "",
   modelName: null,
+  fingerprint: null, // This is the version of the model that `neuron` and `silenced` refer to.
   layerName: null,
   part: "block",
   sequence: 0,
@@ -18,9 +19,9 @@ export const state = {
   silenced: [],
   language: "curl",
 
-  // `origin` is "sample", "text", "file", or "lost" if a reload could not keep the vectors. `label` names them for the
-  // user. `text` is what the box holds, which is nothing if they are too many for it. `sequences` is
-  // [sequence][token][channel], or null until the text is read.
+  // `origin` is "sample", "text", "file", or "missing", in which case `problem` says why. `label` names the vectors for
+  // the user. `text` is what the box holds, which is nothing if they are too many for it. `sequences` is
+  // [sequence][token][channel], or null until the text is read. Other vectors are always another object.
   input: { origin: "sample", label: "", text: "", sequences: null },
 
   // These are how the latest run is going.
@@ -40,6 +41,8 @@ export function currentPart() {
   const parts = currentLayer()?.parts ?? [state.part];
   return parts.includes(state.part) ? state.part : parts[0];
 }
+
+export const missingInput = (problem) => ({ origin: "missing", label: "", text: "", sequences: null, problem });
 
 export function setInput(input) {
   Object.assign(state, { input, sequence: 0, firstToken: 0 });

@@ -1,12 +1,13 @@
-// The choices and the vectors outlive a reload, in this tab's own storage. The API key is never stored.
-import { state } from "./state.js";
+// The choices, edits and vectors outlive a reload, in this tab's own storage. The API key is never stored.
+import { missingInput, state } from "./state.js";
 
 const STORAGE_NAME = `ffnserve explorer ${location.pathname}`;
 
-function tryToStore(input) {
-  const { modelName, layerName, part, language } = state;
+function tryToStore(vectors) {
+  const { modelName, fingerprint, layerName, part, neuron, silenced, language } = state;
+  const choices = { modelName, fingerprint, layerName, part, neuron, silenced, language };
   try {
-    sessionStorage.setItem(STORAGE_NAME, JSON.stringify({ modelName, layerName, part, language, input }));
+    sessionStorage.setItem(STORAGE_NAME, JSON.stringify({ ...choices, ...vectors }));
     return true;
   } catch {
     return false; // The storage is full, or the browser forbids it.
@@ -15,7 +16,9 @@ function tryToStore(input) {
 
 // If the vectors do not fit, that fact is stored, so that the page asks for them again and takes no sample.
 export function save() {
-  if (!tryToStore(state.input)) tryToStore({ origin: "lost", label: "", text: "", sequences: null });
+  const { input, sequence, firstToken } = state;
+  if (tryToStore({ input, sequence, firstToken })) return;
+  tryToStore({ input: missingInput("Your vectors were too many to keep over a reload. Give them again.") });
 }
 
 export function restore() {
