@@ -26,9 +26,12 @@ MARKUP = "<img src=x onerror=alert(1)>'$(false)"
 FACTS_SAMPLE_OUTPUT = list("11011010")
 WIDTH = 768
 LONG_TEXT = "3 1 0 0\n" * 1001  # It has too many lines for the box.
+DESKTOP = {"width": 1280, "height": 720}
 PHONE = {"width": 360, "height": 700}
 # Neighbours 500 and 501 share a cell of the picture at any size.
 WRITTEN = {100: -20.0, 373: -13.4, 500: 9.0, 501: -8.0, 767: 7.0}
+# The page saves its state as it is left, so clearing the storage is not enough.
+FORGET_STATE = "() => { sessionStorage.clear(); Storage.prototype.setItem = () => {}; }"
 DECODE_PNG = """async (png) => {
   const picture = await createImageBitmap(new Blob([Uint8Array.from(atob(png), (byte) => byte.charCodeAt(0))]));
   const context = new OffscreenCanvas(picture.width, picture.height).getContext("2d");
@@ -93,15 +96,25 @@ def browser():
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
     expect.set_options(timeout=20_000)  # The default is too short for a busy machine.
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_context()
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
+
+
+@pytest.fixture(scope="module")
+def shared_tab(browser):
+    """A new tab is a new process, which takes longer to start than most tests take to run."""
+    tab, problems = browser.new_page(viewport=DESKTOP, permissions=["clipboard-read", "clipboard-write"]), []
+    tab.on("pageerror", lambda error: problems.append(error))
+    return tab, problems
 
 
 @pytest.fixture
-def tab(browser):
-    tab, problems = browser.new_page(), []
-    tab.on("pageerror", lambda error: problems.append(error))
+def tab(shared_tab):
+    tab, problems = shared_tab
+    problems.clear()
     yield tab
-    tab.close()
+    tab.evaluate(FORGET_STATE)
+    tab.unroute_all()
+    tab.set_viewport_size(DESKTOP)
     assert not problems
 
 
@@ -129,11 +142,10 @@ def settle(page):
 
 def run_text(page, text):
     page.fill("#vectors", text)
-    page.get_by_role("button", name="Run").press("Enter")
+    page.press("button.primary", "Enter")
 
 
 def paste(page, text):
-    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.evaluate("text => navigator.clipboard.writeText(text)", text)
     page.press("#vectors", "Control+V")
 
@@ -391,7 +403,7 @@ def test_a_slow_reply_hides_the_call_without_the_edit_and_the_results_of_other_t
     run_text(page, "3 1 0 0\n" * 33)
     expect(page.locator("#neuron-31-0")).to_be_attached()
     page.press("#neuron-0-0", "Enter")
-    hold(page, "**/transform*edit*", lambda: page.press("#silence", "Enter"))
+    hold(page, "**/transform*edit*", lambda: page.click("#silence"))
     expect(page.locator("#copy")).to_be_hidden()
     page.press("#later", "Enter")
     expect(page.locator("#output table")).to_be_hidden()
@@ -420,9 +432,10 @@ def test_a_paste_replaces_a_sample_and_is_never_joined_unseen(page):
 
 def test_a_reload_and_back_keep_the_edits_and_the_tokens_on_show(page, site):
     run_text(page, "0 0 0 0\n" * 32 + "3 1 0 0")
+    expect(page.locator("#neuron-31-0")).to_be_attached()
     set_number(page, "First token", 32)
     page.press("#neuron-32-0", "Enter")
-    page.press("#silence", "Enter")
+    page.click("#silence")
     expect_output(page, list("3100"))
     page.reload()
     expect_output(page, list("3100"))
@@ -432,8 +445,11 @@ def test_a_reload_and_back_keep_the_edits_and_the_tokens_on_show(page, site):
     expect(page.locator("#silence")).to_have_text("Restore it")
 
 
-def test_a_hung_server_is_reported_and_run_tries_again(page):
+def test_a_hung_server_is_reported_and_run_tries_again(browser, site):
+    page = browser.new_page()  # A false clock cannot be taken out of a tab again.
     page.clock.install()
+    page.goto(site.url)
+    expect_output(page, FACTS_SAMPLE_OUTPUT)
     for address in ("**/v1/models", "**/transform*"):
         hold(page, address, lambda: run_text(page, "3 1 0 0"))
         page.clock.fast_forward(60_000)
@@ -442,6 +458,7 @@ def test_a_hung_server_is_reported_and_run_tries_again(page):
         page.unroute_all()
     page.get_by_role("button", name="Run").press("Enter")
     expect_output(page, list("3103"))
+    page.close()
 
 
 def test_the_part_is_explained_and_outlasts_a_change_of_layer(page):
