@@ -646,7 +646,7 @@ def test_behind_a_prefix_and_a_key_the_example_in_the_api_reference_runs(tab, gu
     refused = strip_prefix(tab, guarded)
     tab.goto(f"{guarded.url}/ffn/docs")
     tab.press("button.authorize", "Enter")
-    assert "facts" not in tab.content()
+    assert b"facts" not in guarded.get("/openapi.json", Authorization="Bearer barley").body
     tab.fill(".modal-ux input", "sesame")
     tab.keyboard.press("Enter")
     expect(tab.locator("button.authorize.locked")).to_be_visible()

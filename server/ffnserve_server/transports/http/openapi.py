@@ -113,7 +113,7 @@ def operation(summary: str, options: type[CommonOptions] | None, body: Schema, r
 
 
 def add_openapi_route(app: FastAPI, routes: Sequence[InferenceRoute], service: Service) -> None:
-    """Serves /openapi.json. It needs no key, but its examples name a model, so they go only to a caller with the key."""
+    """Serves /openapi.json. Anyone may read it, but its examples name a model, so they need the API key."""
 
     async def send_document(request: Request) -> Response:
         has_access = service.accepts(request.headers.get("authorization", "").encode("latin-1"))
