@@ -377,6 +377,7 @@ def test_run_repeats_a_refusal_and_does_not_show_the_vectors_before_it(page):
         '"x"': lambda: paste(page, LONG_TEXT + "x"),
         "shape (0)": lambda: open_array(page, np.zeros(0)),
     }
+    page.fill("#vectors", "")
     for phrase, give in refusals.items():
         paste(page, LONG_TEXT)
         expect(page.locator("#input-label")).to_be_visible()
@@ -420,7 +421,7 @@ def test_a_keystroke_does_not_discard_a_file_but_a_paste_replaces_it(page):
 
 
 def test_a_paste_replaces_a_sample_and_is_never_joined_unseen(page):
-    paste(page, LONG_TEXT)
+    paste(page, "\n" + LONG_TEXT)
     expect(page.locator("#origin")).to_contain_text("Your pasted vectors: 1,001 tokens")
     page.press("#sample", "Enter")
     expect_output(page, FACTS_SAMPLE_OUTPUT)
