@@ -1,5 +1,6 @@
 """Opens a checkpoint for exploring. What can be refused from its small files is refused before any export."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,7 +38,17 @@ def open_explorer(source: str) -> Iterator[Explorer]:
     with LocalClient(source) as client:
         name = client.models()[0]["name"]
         model = load_offloaded(source, client, name, dtype=torch.float32)
-        yield Explorer(Origin(source, is_folder, name), client, model, family, words)
+        model.requires_grad_(False)  # Attribution needs no gradient of a weight.
+        fingerprint = _fingerprint(client.describe(name)["fingerprint"], model)
+        yield Explorer(Origin(source, is_folder, name), fingerprint, client, model, family, words)
+
+
+def _fingerprint(of_ffns: str, model: Any) -> str:
+    """Covers the local weights too: a fine-tuned model may differ from its base only in attention."""
+    digest = hashlib.sha256(of_ffns.encode())
+    for weight in model.parameters():
+        digest.update(weight.detach().contiguous().numpy())
+    return digest.hexdigest()[:12]
 
 
 def _checked(source: str, files: Files) -> tuple[Family, Any]:

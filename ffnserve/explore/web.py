@@ -49,6 +49,9 @@ class _Site:
             "word": (questions.WordQuestion, explorer.word),
             "prediction": (questions.PushesQuestion, explorer.prediction),
             "pushes": (questions.PushesQuestion, explorer.pushes),
+            "attribution-map": (questions.PushesQuestion, explorer.attribution_map),
+            "attributions": (questions.AttributionsQuestion, explorer.attributions),
+            "effects": (questions.EffectsQuestion, explorer.effects),
             "experts": (questions.ExpertsQuestion, explorer.experts),
             "neuron": (questions.NeuronQuestion, explorer.neuron),
             "outcome": (questions.OutcomeQuestion, explorer.outcome),
@@ -78,6 +81,9 @@ class _Site:
     async def _answer(
         self, kind: type[questions.Question], answer: Callable[[Any], "Answer"], request: Request
     ) -> Response:
+        # The page names the model that it shows, since another may have been started on this port since.
+        if request.query_params.get("model", self._explorer.fingerprint) != self._explorer.fingerprint:
+            raise HTTPException(409, "The server now runs another model.")
         try:
             question = kind.model_validate_json(await _json_body(request))
             async with self._turn:
@@ -87,8 +93,7 @@ class _Site:
         except ClientDisconnect:
             return Response(status_code=204)
         except ValidationError as error:
-            first = error.errors()[0]
-            raise HTTPException(422, f"{'.'.join(map(str, first['loc'])) or 'The request'}: {first['msg']}.") from None
+            raise HTTPException(422, questions.refusal(error)) from None
         except (ValueError, FfnserveError) as error:
             raise HTTPException(422, str(error)) from None
 

@@ -32,7 +32,10 @@ export function whenChanged(inputs, draw) {
 /** Spaces and line ends are part of a token, so they are made visible. */
 export function token(text) {
   const visible = text.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\r", "␍").replaceAll("\t", "→");
-  return element("span", { className: "token" }, visible || "∅");
+  // The bytes of a split character are set small, and may wrap.
+  const part = (piece, place) => (place % 2 ? element("small", {}, piece.replaceAll("\u00a0", " ")) : piece);
+  const parts = visible.split(/(⟨[0-9A-F]{2}(?:\u00a0[^⟩]*)?⟩)/).map(part);
+  return element("span", { className: "token" }, ...(visible ? parts : ["∅"]));
 }
 
 export const tokenItems = (texts) => texts.map((text) => element("li", {}, token(text)));

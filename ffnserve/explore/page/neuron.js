@@ -62,6 +62,6 @@ export function drawNeuron() {
   drawLimits();
   drawBody();
   for (const button of byId("scale-form").querySelectorAll("button")) button.ariaDisabled = String(!shown());
-  const action = dataOf("neuron") && scaleOf(dataOf("neuron")) === 0 ? "Restore it" : "Silence it";
+  const action = dataOf("neuron") && scaleOf(dataOf("neuron")) === 0 ? "Restore it" : "Silence it everywhere";
   if (byId("silence").textContent !== action) fill("silence", action);
 }

@@ -3,7 +3,7 @@
 import { bar, byId, element, fill, note, percent, span, token, whenChanged } from "./elements.js";
 import { nameOf } from "./neuron.js";
 import { withTarget } from "./prediction.js";
-import { dataOf, isBusy, scaleNeurons, state, undo } from "./state.js";
+import { dataOf, isBusy, isForAnotherModel, scaleNeurons, state, undo } from "./state.js";
 
 const LINES = 5;
 const PROMPT_CHARACTERS = 60;
@@ -12,9 +12,26 @@ byId("undo").onclick = undo;
 byId("clear").onclick = () => scaleNeurons(state.view.edits, 1);
 byId("copy-link").onclick = () => copy(location.href, "The link", "Copy it from the address bar.");
 byId("copy-python").onclick = () => {
-  if (!isBusy("outcome")) copy(byId("python").textContent, "The Python", "Select it and copy it.");
+  if (currentPython()) copy(currentPython(), "The Python", "Select it and copy it.");
+  else fill("copied", `There is no Python to copy. ${whyNoPython()}`);
 };
 byId("summary").onclick = () => byId("outcome").scrollIntoView({ behavior: "smooth" });
+
+const currentPython = () => (isBusy("outcome") ? undefined : dataOf("outcome")?.python);
+
+function whyNoPython() {
+  if (isBusy("outcome")) return "The model is still working. Try again when it has finished.";
+  if (isForAnotherModel()) return "This view was made for another model.";
+  return (state.replies.outcome?.error ?? state.replies.model?.error) || "";
+}
+
+const drawPython = whenChanged(
+  () => [currentPython(), whyNoPython()],
+  (python, why) => {
+    fill("python", python ?? why);
+    fill("copied");
+  },
+);
 
 async function copy(text, what, otherwise) {
   try {
@@ -40,15 +57,15 @@ function editItem(edit) {
     scaleNeurons([edit], 1);
     byId("undo").focus(); // This button is gone.
   };
-  const ariaLabel = `Remove the edit of ${nameOf(edit)}, which is multiplied by ${edit.scale}`;
-  const text = `${edit.layer}:${edit.index} ${edit.scale === 0 ? "silenced" : `× ${edit.scale}`} ✕`;
+  const where = edit.position === undefined ? "" : ` at token ${edit.position}`;
+  const ariaLabel = `Remove the edit of ${nameOf(edit)}${where}, which is multiplied by ${edit.scale}`;
+  const text = `${edit.layer}:${edit.index} ${edit.scale === 0 ? "silenced" : `× ${edit.scale}`}${where} ✕`;
   return element("li", {}, element("button", { type: "button", ariaLabel, title: ariaLabel, onclick }, text));
 }
 
 const drawComparison = whenChanged(
   () => [dataOf("outcome")],
   (outcome) => {
-    fill("python", outcome?.python ?? "");
     byId("summary").hidden = !outcome?.edited;
     if (!outcome) return fill("comparison");
     const { text, original, edited } = outcome;
@@ -85,4 +102,5 @@ function results(text, { likeliest, target, continuation }, axis) {
 export function drawOutcome() {
   drawEdits();
   drawComparison();
+  drawPython();
 }

@@ -1,6 +1,6 @@
 // The text box, its tokens, and the likeliest next ones.
 
-import { bar, byId, choice, fill, percent, span, token, tokenItems, whenChanged } from "./elements.js";
+import { bar, byId, choice, element, fill, percent, span, token, tokenItems, whenChanged } from "./elements.js";
 import { askAgainWhatFailed } from "./requests.js";
 import { askForWord, chooseTarget, dataOf, isBusy, setText, state } from "./state.js";
 
@@ -18,6 +18,7 @@ byId("text").onkeydown = (event) => {
 
 byId("word-form").onsubmit = (event) => {
   event.preventDefault();
+  askForWord(null); // The same word, asked again, is a new question.
   askForWord(byId("word").value);
 };
 
@@ -34,7 +35,9 @@ const drawTokens = whenChanged(
     const count = `${tokens.length} of at most ${model?.max_tokens} tokens. A dot is a space.`;
     // Most tokens begin with their space, so a text that ends with one has few likely continuations.
     const advice = tokens.at(-1) === " " ? " The space at the end may spoil the prediction." : "";
-    fill("token-count", prediction && model ? count + advice : "");
+    const hasBytes = tokens.some((text) => /⟨[0-9A-F]{2}\u00a0/.test(text));
+    const bytes = hasBytes ? " Bytes in ⟨ ⟩ are part of a character." : "";
+    fill("token-count", prediction && model ? count + bytes + advice : "");
   },
 );
 
@@ -53,10 +56,17 @@ const drawLikeliest = whenChanged(
 );
 
 const drawWordNote = whenChanged(
-  () => [isBusy("word") ? undefined : dataOf("word")],
-  (word) => {
-    if (!(word?.tokens.length > 1)) return fill("word-note");
-    fill("word-note", `That is ${word.tokens.length} tokens. The first, `, token(word.tokens[0]), ", is explained.");
+  () => [isBusy("word") ? undefined : dataOf("word"), state.view.target],
+  (word, target) => {
+    const chosen = word?.spellings.find(({ id }) => id === target);
+    if (!chosen) return fill("word-note");
+    const { tokens } = chosen;
+    const said = tokens.length > 1 ? [`That is ${tokens.length} tokens. The first, `, token(tokens[0]), ", is explained. "] : [];
+    const offer = ({ id, tokens: [first] }) => {
+      const onclick = () => chooseTarget(id, state.word);
+      return element("button", { type: "button", id: "other-spelling", onclick }, "Explain ", token(first), " instead");
+    };
+    fill("word-note", ...said, ...word.spellings.filter(({ id }) => id !== target).map(offer));
   },
 );
 
