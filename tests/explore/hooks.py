@@ -98,6 +98,50 @@ class Plain:
         neurons = {layer: torch.cat(self.downs(layer, lambda w: w.data * w.grad)).sum(1) for layer in self.layers}
         return {layer: ((y.data * y.grad).sum().item(), neurons[layer]) for layer, y in outputs.items()}
 
+    def attributions(self, text, target):
+        """{layer: [tokens, neurons]}: activation times gradient, by autograd through the whole model.
+
+        What a neuron writes, times that vector's gradient, is the same product, and is found alike for any expert.
+        """
+        outputs, found = {}, {}
+
+        def keep(layer, output):
+            outputs[layer] = output[0] if isinstance(output, tuple) else output
+            return None if isinstance(output, tuple) else output.clone()  # Falcon adds to it in place.
+
+        with ExitStack() as hooks:
+            for layer, (*_, mlp_end) in self.layers.items():
+                hooks.enter_context(mlp_end.register_forward_hook(lambda *seen, layer=layer: keep(layer, seen[2])))
+            logit = self.centred_logit(text, target)
+        gradients = torch.autograd.grad(logit, list(outputs.values()), retain_graph=True)
+        for (layer, y), gradient in zip(outputs.items(), gradients, strict=True):
+            weights, rows = list(self.layers[layer][3].parameters()), []
+            for share in (y * gradient).sum(-1).flatten():
+                self.model.zero_grad()
+                share.backward(inputs=weights, retain_graph=True)
+                downs = self.downs(layer, lambda w: w.data * (0 if w.grad is None else w.grad))
+                rows.append(torch.cat(downs).sum(1))
+            found[layer] = torch.stack(rows)
+        return found
+
+    def centred_logit(self, text, target):
+        logits = self.model(self.ids(text)).logits[0, -1]
+        return logits[target] - logits.mean()
+
+    @torch.no_grad()
+    def effect(self, text, target, layer, index, position):
+        """How far the centred logit falls when one token gets the output of the MLP without that neuron."""
+        mlp_end = self.layers[layer][3]
+        with self.scaled([{"layer": layer, "index": index, "scale": 0}]):
+            _, without = self.seen_by(mlp_end, text)
+
+        def patch(_, __, output):
+            output[0, position] = without[0, position]
+
+        before = self.centred_logit(text, target)
+        with mlp_end.register_forward_hook(patch):
+            return (before - self.centred_logit(text, target)).item()
+
     @torch.no_grad()
     def promotes(self, text, layer, index):
         """[vocabulary]: how the logits move when the layer adds this neuron's vector, on the direct way."""

@@ -1,5 +1,6 @@
 """The command, and the Python that its page shows."""
 
+import json
 import re
 import signal
 import socket
@@ -61,8 +62,12 @@ def test_a_port_in_use_is_reported_first():
 def check_python(explorer, text, run):
     neurons = explorer.pushes(PushesQuestion(text=text))["neurons"]
     edits = [{"layer": neuron["layer"], "index": neuron["index"], "scale": -2.5} for neuron in neurons[:10]]
-    outcome = explorer.outcome(OutcomeQuestion(text=text, edits=edits))
-    probability, _, continued = run(outcome["python"]).partition("\n")
+    edits[0]["position"] = 2
+    outcome = explorer.outcome(OutcomeQuestion(text=text, edits=edits, by="attribution"))
+    layers = explorer.attribution_map(PushesQuestion(text=text))["layers"]
+    *rows, probability, continued = run(outcome["python"]).split("\n", len(layers) + 1)
+    for row, layer in zip(rows, layers, strict=True):
+        assert json.loads(row.removeprefix(layer["name"])) == pytest.approx(layer["cells"], rel=1e-4, abs=1e-6)
     assert float(probability) == pytest.approx(outcome["edited"]["target"]["probability"], rel=1e-4)
     assert float(probability) != pytest.approx(outcome["original"]["target"]["probability"], rel=1e-2)
     assert continued == f"{text}{outcome['edited']['continuation']}\n"

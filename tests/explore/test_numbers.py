@@ -4,8 +4,18 @@ import pytest
 import torch
 import transformers
 from pytest import approx
+from tokenizers import Tokenizer, decoders, models
 
-from ffnserve.explore.questions import ExpertsQuestion, NeuronQuestion, OutcomeQuestion, PushesQuestion, WordQuestion
+from ffnserve.explore.questions import (
+    AttributionsQuestion,
+    EffectsQuestion,
+    ExpertsQuestion,
+    NeuronQuestion,
+    OutcomeQuestion,
+    PushesQuestion,
+    WordQuestion,
+)
+from ffnserve.explore.words import Words
 from ffnserve_models.readers.families.table import FAMILIES
 from tests.explore.checkpoints import LETTERS, SENTENCE, explored, save_small
 from tests.explore.hooks import Plain
@@ -38,6 +48,33 @@ def check_pushes(explorer, plain, text, target):
     return answer
 
 
+def check_attributions(explorer, plain, text, target):
+    """Every cell of the map, and the list for each cell, row and column and for the whole."""
+    expected = plain.attributions(text, target)
+    layers = explorer.attribution_map(PushesQuestion(text=text, target=target))["layers"]
+    assert [layer["name"] for layer in layers] == list(expected)
+    for layer in layers:
+        values = expected[layer["name"]]
+        assert layer["cells"] == approx(values.gather(1, values.abs().topk(12).indices).sum(1).tolist(), **CLOSE)
+    for layer in [*expected, None]:
+        for position in [*range(len(layers[0]["cells"])), None]:
+            question = AttributionsQuestion(text=text, target=target, layer=layer, position=position)
+            neurons = explorer.attributions(question)["neurons"]
+            place = slice(None) if position is None else position
+            values = torch.cat([each[place].flatten() for name, each in expected.items() if layer in (name, None)])
+            best = values[values.abs().topk(12).indices].sort(descending=True).values
+            shown = [neuron["attribution"] for neuron in neurons]
+            assert shown == approx(best[best != 0].tolist(), **CLOSE)
+            assert shown == approx([expected[n["layer"]][n["position"], n["index"]].item() for n in neurons], **CLOSE)
+    return [{key: neuron[key] for key in ("layer", "index", "position")} for neuron in neurons]
+
+
+def check_effects(explorer, plain, text, target, neurons):
+    for neuron in neurons:
+        answer = explorer.effects(EffectsQuestion(text=text, target=target, neurons=[neuron]))
+        assert answer["effects"] == approx([plain.effect(text, target, **neuron)], **CLOSE)
+
+
 def check_outcome(explorer, plain, text, target, neurons):
     scales = [0.0, 0.0, 0.0, -4.0, 2.5]
     edits = [
@@ -66,7 +103,8 @@ def check_dense_neuron(explorer, plain, text, neuron, down):
 
 def check_gpt2(explorer, plain):
     (target,) = plain.tokenizer.encode(" basketball")
-    assert explorer.word(WordQuestion(word="basketball")) == {"id": target, "tokens": [" basketball"]}
+    spellings = explorer.word(WordQuestion(text=SENTENCE, word="basketball"))["spellings"]
+    assert spellings[0] == {"id": target, "tokens": [" basketball"]}
     prediction = explorer.prediction(PushesQuestion(text=SENTENCE))
     assert prediction["tokens"] == ["Michael", " Jordan", " plays", " the", " sport", " of"]
     assert prediction["target"] == prediction["likeliest"][0]
@@ -76,6 +114,7 @@ def check_gpt2(explorer, plain):
     check_outcome(explorer, plain, SENTENCE, target, neurons)
 
 
+@pytest.mark.slow  # The page's test compares the same model's numbers.
 def test_distilgpt2_matches_hooks(distilgpt2):
     check_gpt2(*distilgpt2)
 
@@ -83,7 +122,26 @@ def test_distilgpt2_matches_hooks(distilgpt2):
 @pytest.mark.slow
 def test_gpt2_matches_hooks():
     with explored("openai-community/gpt2") as explorer:
-        check_gpt2(explorer, Plain("openai-community/gpt2"))
+        plain = Plain("openai-community/gpt2")
+        check_gpt2(explorer, plain)
+        (target,) = plain.tokenizer.encode(" basketball")
+        neurons = check_attributions(explorer, plain, SENTENCE, target)
+        check_effects(explorer, plain, SENTENCE, target, neurons)
+        assert any(neuron["position"] == 1 for neuron in neurons)  # " Jordan", which no direct push can find
+
+
+def test_a_mixtures_attributions_match_autograd(mixture):
+    check_effects(*mixture, LETTERS, 7, check_attributions(*mixture, LETTERS, 7))
+
+
+def test_byte_fallback_tokens_name_their_character():
+    vocabulary = {token: number for number, token in enumerate(["a", *(f"<0x{byte:02X}>" for byte in range(256))])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.ByteFallback()
+    words = Words(transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer), 9)
+    ids = words.ids("aé")
+    assert [" ".join(each.split()) for each in words.in_context(ids)] == ["a", "⟨C3 of é⟩", "⟨A9 of é⟩"]
+    assert (words.text(ids), words.text(ids[:2])) == ("aé", "a⟨C3⟩")
 
 
 def test_a_mixture_matches_hooks(mixture):
@@ -120,6 +178,7 @@ def test_norms_and_scales_after_the_mlp_count(model_type, settings, tmp_path):
         plain = Plain(tmp_path)
         neurons = check_pushes(explorer, plain, LETTERS, 7)["neurons"]
         check_dense_neuron(explorer, plain, LETTERS, neurons[0], "down_proj")
+        check_attributions(explorer, plain, LETTERS, 7)
         check_outcome(explorer, plain, LETTERS, 7, neurons)
 
 
@@ -138,3 +197,4 @@ def test_every_causal_family_matches_hooks(model_type, tmp_path):
     with explored(save_small(tmp_path, model_type)) as explorer:
         plain = Plain(tmp_path)
         check_outcome(explorer, plain, LETTERS, 7, check_pushes(explorer, plain, LETTERS, 7)["neurons"])
+        check_attributions(explorer, plain, LETTERS, 7)

@@ -5,10 +5,9 @@ import pytest
 from tests.explore.checkpoints import LETTERS
 
 
-@pytest.fixture(scope="module")
-def server(site, mixture):
-    with site(mixture[0]) as server:
-        yield server
+@pytest.fixture
+def server(small):
+    return small
 
 
 def edit(**changes):
@@ -21,16 +20,20 @@ def edit(**changes):
         ("prediction", {"text": ""}, "The text is empty"),
         ("prediction", {"text": "a" * 256}, "has 257 tokens, and this page takes 256"),
         ("prediction", {"text": "a" * 4001}, "at most 4000 characters"),
-        ("prediction", {"text": "\ud800"}, "Invalid JSON"),
-        ("prediction", b"{", "Invalid JSON"),
+        ("prediction", {"text": "\ud800"}, "broken character"),
+        ("prediction", b"{", "cannot read this question"),
         ("pushes", {"text": LETTERS, "target": 50}, "tokens 0 to 49"),
-        ("pushes", {"text": LETTERS, "target": -1}, "target"),
-        ("word", {"word": ""}, "The word is empty"),
+        ("pushes", {"text": LETTERS, "target": -1}, "a whole number from 0"),
+        ("word", {"text": LETTERS, "word": ""}, "The word is empty"),
         ("neuron", {"text": LETTERS, "layer": "3", "index": 0}, "This model has layers 0-2"),
         ("experts", {"text": LETTERS, "layer": "1"}, "not a mixture"),
+        ("attributions", {"text": "a", "position": 2}, "positions 0 to 1"),
+        ("attributions", {"text": "a", "layer": "3"}, "There is no layer 3"),
+        ("effects", {"text": "a", "neurons": [{"layer": "1", "index": 0, "position": 2}]}, "positions 0 to 1"),
+        ("outcome", edit(position=18), "positions 0 to 17"),
         ("outcome", edit(index=24), "neurons 0 to 23"),
         ("outcome", edit(layer="0); print(1"), "There is no layer"),
-        ("outcome", edit(scale=101), "less than or equal to 100"),
+        ("outcome", edit(scale=101), "from -100 to 100"),
         ("outcome", edit(scale=float("nan")), "scale"),
     ],
 )

@@ -57,7 +57,9 @@ const drawMap = whenChanged(
     fill("map-note");
     if (!reply) return fill("map");
     const { tokens, layers } = reply;
-    const full = layers.flatMap(({ cells }) => cells).reduce((most, value) => Math.max(most, Math.abs(value)), 0);
+    // The last layer often holds every likely token back, and by far more than any cell helps. It would pale the rest.
+    const values = layers.flatMap(({ cells }) => cells);
+    const full = values.reduce((a, b) => Math.max(a, b), 0) || -values.reduce((a, b) => Math.min(a, b), 0);
     const isLong = tokens.length > WIDE_CELLS;
     const part = (tag, label, properties, ...children) =>
       element(tag, { tabIndex: -1, title: label, ariaLabel: label, ...properties }, ...children);
@@ -73,7 +75,8 @@ const drawMap = whenChanged(
     map.classList.toggle("long", isLong);
     fill("map", element("tr", {}, corner, ...tokens.map(heading)), ...layers.map(row));
     const count = dataOf("model").top_k;
-    fill("map-note", `Each row is a layer. A cell adds up its ${count} strongest neurons; the darkest has size ${full.toFixed(2)}.`);
+    const scale = `The colour is full at ±${full.toFixed(2)}.`;
+    fill("map-note", `Each row is a layer, and a cell adds up its ${count} strongest neurons. ${scale}`);
   },
 );
 

@@ -1,5 +1,5 @@
 // A view as the fragment of a URL, such as
-// #model=gpt2:0123456789ab&text=Hello&target=11&by=attribution&layer=8&position=0&neuron=8:17@0&edits=8:17:0@0,9:5:2.5&end
+// #model=gpt2:0123456789ab&text=Hello&target=11&by=attribution&layer=8&position=0&edits=8:17:0@0,9:5:2.5&end
 
 import { FIRST_VIEW } from "./state.js";
 

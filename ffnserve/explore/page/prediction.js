@@ -61,12 +61,13 @@ const drawWordNote = whenChanged(
     const chosen = word?.spellings.find(({ id }) => id === target);
     if (!chosen) return fill("word-note");
     const { tokens } = chosen;
-    const said = tokens.length > 1 ? [`That is ${tokens.length} tokens. The first, `, token(tokens[0]), ", is explained. "] : [];
+    const split = [`That is ${tokens.length} tokens. The first, `, token(tokens[0]), ", is explained. "];
     const offer = ({ id, tokens: [first] }) => {
       const onclick = () => chooseTarget(id, state.word);
-      return element("button", { type: "button", id: "other-spelling", onclick }, "Explain ", token(first), " instead");
+      const properties = { type: "button", id: "other-spelling", onclick };
+      return element("button", properties, "Explain ", token(first), " instead");
     };
-    fill("word-note", ...said, ...word.spellings.filter(({ id }) => id !== target).map(offer));
+    fill("word-note", ...(tokens.length > 1 ? split : []), ...word.spellings.filter(({ id }) => id !== target).map(offer));
   },
 );
 
