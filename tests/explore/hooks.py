@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tests.judges import judged_layers
 
-_DOWN = ("down_proj", "c_proj", "fc2", "fc_out", "dense_4h_to_h", "w2")
+_DOWN = ("down_proj", "c_proj", "fc2", "fc_out", "dense_4h_to_h", "w2", "output_linear")
 
 
 class Plain:
