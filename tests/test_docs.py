@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 from contextlib import ExitStack
 from importlib.util import find_spec
@@ -13,10 +14,10 @@ from ffnserve.cli.flags import SERVE
 from ffnserve.cli.parser import Parser
 from ffnserve.sources import resolve
 from tests.quick import command_in_process
-from tests.support import GRANITE, ROOT, SMOL, free_port, hosted
+from tests.support import FFNSERVE, GRANITE, ROOT, SMOL, free_port, hosted
 
-# These have tests of their own, with real models: test_readme.py, and those in embeddings/ and explore/.
-ELSEWHERE = ("embeddings.md", "explorer.md")
+# This needs an embeddings service, so the tests in embeddings/ run it. The README has tests of its own too.
+ELSEWHERE = ("embeddings.md",)
 EXAMPLE = re.compile(r"```(python|sh)\n(.*?)```", re.DOTALL)
 PAGES = [page.name for page in sorted((ROOT / "docs").glob("*.md")) if EXAMPLE.search(page.read_text())]
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "head_dim": 16}
@@ -30,6 +31,7 @@ def stand_ins(tmp_path_factory):
         config = transformers.AutoConfig.from_pretrained(name, **SMALL, num_key_value_heads=2)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / name)
     transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder / SMOL)
+    shutil.copytree(folder / SMOL, folder / "openai-community/gpt2")
     return folder
 
 
@@ -42,6 +44,12 @@ def run_line(line, servers):
         servers.close()
         settings = Parser().flags(SERVE, arguments[1:])
         servers.enter_context(hosted(resolve=resolve, **settings))
+    elif arguments[0] == "explore":
+        with subprocess.Popen([FFNSERVE, *arguments, "--no-browser", "--port", "0"], stderr=subprocess.PIPE) as page:
+            try:
+                assert any(line.startswith(b"Explore") for line in page.stderr)
+            finally:
+                page.terminate()
     else:
         done = command_in_process(*arguments)
         assert done.returncode == 0, done.stderr

@@ -114,7 +114,6 @@ def check_gpt2(explorer, plain):
     check_outcome(explorer, plain, SENTENCE, target, neurons)
 
 
-@pytest.mark.slow  # The page's test compares the same model's numbers.
 def test_distilgpt2_matches_hooks(distilgpt2):
     check_gpt2(*distilgpt2)
 
