@@ -26,26 +26,26 @@ _DENSE_SPARK_VECTOR = pa.struct({"type": pa.int64(), "values": pa.list_(pa.float
 
 def with_results(chunk: Chunk, place: Place, results: Cells) -> Any:
     """The whole rows, as a batch."""
-
-    def replaced(holders: Any, keys: tuple[str, ...]) -> Any:
-        """`holders` is an array of structs with no nulls, and `keys` lead from it to those that have the cells."""
-        if pa.types.is_null(holders.type):  # Every list on the way is empty.
-            return holders
-        columns = {field.name: (field, holders.field(index)) for index, field in enumerate(holders.type)}
-        if not keys:
-            field, original = columns.get(place.originals[0], (pa.field("", pa.null()), None))
-            columns = place.arranged(columns, _result_columns(field, original, place, results, chunk.is_text))
-        else:
-            inner = columns[keys[0]][1]
-            items = replaced(inner.flatten() if is_list(inner.type) else inner, keys[1:])
-            inner = lists_of(items, lengths_of(inner), pa.list_(items.type)) if is_list(inner.type) else items
-            columns[keys[0]] = columns[keys[0]][0].with_type(inner.type), inner
-        fields, arrays = zip(*columns.values(), strict=True)
-        return pa.StructArray.from_arrays(arrays, fields=fields)
-
-    rows = replaced(chunk.batch.to_struct_array(), place.path[:-1] if len(chunk.batch) or not chunk.is_text else ())
+    keys = place.path[:-1] if len(chunk.batch) or not chunk.is_text else ()
+    rows = _replaced(chunk.batch.to_struct_array(), keys, place, results, chunk.is_text)
     schema = revised_metadata(pa.schema(list(rows.type)), chunk.batch.schema, place)
     return pa.record_batch([rows.field(index) for index in range(len(schema))], schema=schema)
+
+
+def _replaced(holders: Any, keys: tuple[str, ...], place: Place, results: Cells, is_text: bool) -> Any:
+    """`holders` is an array of structs with no nulls, and `keys` lead from it to those that have the cells."""
+    if pa.types.is_null(holders.type):  # Every list on the way is empty.
+        return holders
+    columns = {field.name: (field, holders.field(index)) for index, field in enumerate(holders.type)}
+    field, inner = columns.get((keys or place.originals)[0], (pa.field("", pa.null()), None))
+    if keys:
+        items = _replaced(inner.flatten() if is_list(inner.type) else inner, keys[1:], place, results, is_text)
+        inner = lists_of(items, lengths_of(inner), pa.list_(items.type)) if is_list(inner.type) else items
+        columns[keys[0]] = field.with_type(inner.type), inner
+    else:
+        columns = place.arranged(columns, _result_columns(field, inner, place, results, is_text))
+    fields, arrays = zip(*columns.values(), strict=True)
+    return pa.StructArray.from_arrays(arrays, fields=fields)
 
 
 def _result_columns(field: Any, original: Any, place: Place, results: Cells, is_text: bool) -> list[tuple[Any, Any]]:

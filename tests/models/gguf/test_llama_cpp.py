@@ -1,4 +1,7 @@
-"""Files that llama.cpp's own tools made. LLAMA_CPP names its source folder, and llama-quantize must be on PATH."""
+"""Files that llama.cpp's own tools made.
+
+LLAMA_CPP names its source folder. llama-quantize must be on PATH, and its converter needs `pip install sentencepiece`.
+"""
 
 import json
 import os
