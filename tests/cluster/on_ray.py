@@ -26,7 +26,7 @@ from tests.support import FFNSERVE, NPY, RAW, ROOT, Address, command, hosted, np
 assert [name for _, name in socket.if_nameindex()] == ["lo"]
 MIXED = Path(os.environ["MIXED"])
 ADDRESS = Address(8000)
-WEIGHTS = 30 * 3 * 576 * 1536 * 4
+WEIGHTS = 30 * 3 * 576 * 1536 * 2  # in bf16
 
 
 @pytest.fixture
@@ -120,7 +120,7 @@ def test_three_nodes_lose_a_replica_and_then_a_node(whole, cluster, pool):
     shares = [(each.memory_full_info().uss - empty) / WEIGHTS for each in replicas("shard")]
     print("each replica's share of the weights:", shares)
     assert len(shares) == 4
-    assert all(0.45 < share < 0.7 for share in shares)
+    assert all(0.45 < share < 0.5 + 64e6 / WEIGHTS for share in shares)  # The engine takes some memory too.
 
     def recovered(lost):
         until(lambda: not any(each in lost for each in replicas("")) and len(replicas("")) == 6)
