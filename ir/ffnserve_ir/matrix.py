@@ -162,22 +162,28 @@ def _types(form: WeightFormat) -> dict[str, list[Any]]:
     }
 
 
+def group_scales(form: WeightFormat, blocks: Mapping[str, Array]) -> tuple[Array, Array | None]:
+    """Each group's scale and any float offset, with its factors applied: [outputs, blocks, groups] in float32."""
+
+    def scaled(key: str, factors: Array) -> Array:
+        exact = blocks[key].view(ml_dtypes.float8_e8m0fnu) if form.scale_type == np.uint8 else blocks[key]
+        return exact.astype(np.float32)[..., None] * factors.astype(np.float32)
+
+    of_scale = of_offset = blocks.get("factors", np.ones(1, np.int8))
+    if form.factor_type is not None and form.name == "nvfp4":
+        of_scale = of_scale.view(ml_dtypes.float8_e4m3fn)
+    elif form.factor_type is not None and form.offset == "offsets":
+        of_offset, of_scale = np.divmod(of_scale, 16**form.factor_type.itemsize)
+    return scaled("scales", of_scale), scaled("offsets", of_offset) if form.offset == "offsets" else None
+
+
 def _dequantised(form: WeightFormat, codes: Array, blocks: Mapping[str, Array]) -> Array:
     """[outputs, blocks, block] -> [outputs, blocks * block]"""
-
-    def floats(values: Array) -> Array:
-        exact = values.view(ml_dtypes.float8_e8m0fnu) if values.dtype == np.uint8 else values
-        return exact.astype(np.float32)[..., None, None]
-
-    scale_factors = offset_factors = blocks.get("factors", np.ones(1, np.int8))[..., None]
-    if form.factor_type is not None and form.name == "nvfp4":
-        scale_factors = scale_factors.view(ml_dtypes.float8_e4m3fn)
-    elif form.factor_type is not None and form.offset == "offsets":
-        offset_factors, scale_factors = np.divmod(scale_factors, 16**form.factor_type.itemsize)
+    scales, offsets = group_scales(form, blocks)
     values: Array = form.table[codes].reshape(*codes.shape[:2], -1, form.group)
     if form.offset == "zeros":
         values -= blocks["zeros"].astype(np.float32)[..., None, None] - form.middle
-    values *= floats(blocks["scales"]) * scale_factors.astype(np.float32)
-    if form.offset == "offsets":
-        values += floats(blocks["offsets"]) * offset_factors.astype(np.float32)
+    values *= scales[..., None]
+    if offsets is not None:
+        values += offsets[..., None]
     return values.reshape(len(values), -1)

@@ -6,11 +6,10 @@ one step that fit in those, so it loses nothing. The operators for fp8 and NVFP4
 
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from ffnserve_ir.bit_packing import pack_codes, unpack_codes
-from ffnserve_ir.matrix import Array, StoredMatrix
+from ffnserve_ir.matrix import Array, StoredMatrix, group_scales
 from ffnserve_ir.weight_formats import FORMATS, Precision
 
 # MatMulNBits takes no smaller block. Larger ones are split, since its schema names none above 128.
@@ -57,7 +56,7 @@ def operands(matrix: StoredMatrix, layout: CodeLayout) -> dict[str, Array]:
     codes = matrix.weight
     if form.name != f"int{bits}":
         codes = pack_codes(recoded[unpack_codes(codes, form.bits)], bits)
-    scales, offsets = _group_scales(matrix)
+    scales, offsets = group_scales(form, matrix.blocks)
     found = {
         "codes": np.ascontiguousarray(codes.reshape(outputs, -1, block * bits // 8)[:, :blocks]),
         "scales": for_each_block(scales * np.float32(step)),
@@ -70,19 +69,3 @@ def operands(matrix: StoredMatrix, layout: CodeLayout) -> dict[str, Array]:
     if offsets is not None:
         found["offsets"] = for_each_block(offsets + scales * np.float32(centre))
     return found
-
-
-def _group_scales(matrix: StoredMatrix) -> tuple[Array, Array | None]:
-    """Each group's scale and any offset, with its factors applied: [outputs, blocks, groups] in float32."""
-    form, blocks = matrix.format, matrix.blocks
-
-    def scaled(key: str, factors: Array) -> Array:
-        exact = blocks[key].view(ml_dtypes.float8_e8m0fnu) if form.scale_type == np.uint8 else blocks[key]
-        return exact.astype(np.float32)[..., None] * factors.astype(np.float32)
-
-    low = high = blocks.get("factors", np.ones(1, np.int8))
-    if form.factor_type is not None and form.name == "nvfp4":
-        low = low.view(ml_dtypes.float8_e4m3fn)
-    elif form.factor_type is not None and form.offset == "offsets":
-        high, low = np.divmod(low, 16**form.factor_type.itemsize)
-    return scaled("scales", low), scaled("offsets", high) if form.offset == "offsets" else None
