@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from ...client.arrow_vectors import cells_of, holds_vectors, is_list, storage, storage_type
 from ...client.transports import Info
+from ..cells import SPARK_VECTOR
 from ..chunks import Chunk, Job, Source, counted_from, rows_in_chunk
 from ..places import Place, Record
 from ..suffixes import Format, writes_table
@@ -61,7 +62,7 @@ def _example(array: Any) -> Any:
     if holds_vectors(kind):
         cell: Any = next(iter(cells_of(first)), [])
         return cell if isinstance(cell, np.ndarray) else next((each for each in cell if each is not None), np.zeros(0))
-    if pa.types.is_struct(kind) and {field.name for field in kind} != {"type", "size", "indices", "values"}:
+    if pa.types.is_struct(kind) and {field.name for field in kind} != SPARK_VECTOR:
         example: Record = {field.name: _example(child) for field, child in zip(kind, array.flatten(), strict=True)}
         return example
     if is_list(kind) and pa.types.is_struct(kind.value_type):

@@ -164,8 +164,9 @@ def read_delimited(parts: list[Part], job: Job, info: Info) -> Source:
 def _number_types(files: list[_File], place: Place) -> dict[str, Any]:
     """A column holds numbers only if each would be written the same way again. Any other stays text, as 007 does."""
     kinds: dict[str, set[type]] = {}
+    originals = set(place.originals)
     for file in files:
-        others = [(number, name) for number, name in enumerate(file.layout.names) if name not in set(place.originals)]
+        others = [(number, name) for number, name in enumerate(file.layout.names) if name not in originals]
         for _, cells in file.rows() if others else ():
             for number, name in others:
                 if cells[number] and kinds.setdefault(name, {int, float}):

@@ -14,7 +14,7 @@ from ...client.transports import Info
 from ..cells import NumberText, width_of
 from ..chunks import Chunk, Job, Source, counted_from, in_chunks
 from ..places import DEFAULT_COLUMN, Place, Record
-from ..suffixes import Format, format_of, inner_suffix, open_text
+from ..suffixes import Format, format_of, inner_suffix, open_text, writes_table
 from .json_types import Column, MembersText, ValueText
 from .parts import Part
 
@@ -27,6 +27,7 @@ _plain = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def read_json(parts: list[Part], job: Job, _: Info) -> Source:
+    out_format = format_of(job.out)
     first = list(islice((value for part in parts for value in _values(part)), 2))
     is_document, key, frame = not parts[0].label and inner_suffix(parts[0].path) == ".json", None, None
     if is_document and (first[0][0] == counted_from(0)(0) if first else parts[0].stamp[0] > 1):
@@ -35,11 +36,7 @@ def read_json(parts: list[Part], job: Job, _: Info) -> Source:
         document, size = first[0][1], first[0][2] // len(first[0][1][key])
         before, after = _members_around(document, (key,))
         frame = f"{{{before}{',' if before else ''}{_plain(key)}:[", f"]{',' if after else ''}{after}}}"
-        if (
-            len(document) > 1
-            and format_of(job.out) in (Format.JSON, Format.PARQUET)
-            and inner_suffix(job.out) != ".json"
-        ):
+        if len(document) > 1 and writes_table(job.out) and inner_suffix(job.out) != ".json":
             outside = ", ".join(repr(name) for name in document if name != key)
             warnings.warn(
                 f"the fields {outside} are outside the rows, and only a .json output keeps them", stacklevel=1
@@ -55,16 +52,15 @@ def read_json(parts: list[Part], job: Job, _: Info) -> Source:
                 yield name, record | {key: cell for key, cell in part.keys.items() if key not in record}, text_bytes
 
     def prepared(place: Place) -> Iterator[tuple[list[str], list[Record]]]:
-        out_format = format_of(job.out)
         return in_chunks((name, _prepared(name, row, place.path[:-1], place, out_format), n) for name, row, n in rows())
 
     def chunks(place: Place) -> Iterator[Chunk]:
         types = Column()
-        if format_of(job.out) is Format.PARQUET:  # It needs every column's type before its first row.
+        if out_format is Format.PARQUET:  # It needs every column's type before its first row.
             for _, records in prepared(place):
                 types.observe(records)
         for names, records in prepared(place):
-            if format_of(job.out) is not Format.PARQUET:
+            if out_format is not Format.PARQUET:
                 types.observe(records)
             batch = pa.RecordBatch.from_struct_array(types.array(records)) if records else pa.record_batch({})
             yield Chunk(batch, names.__getitem__, is_text=True)
